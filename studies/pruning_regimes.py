@@ -1,5 +1,6 @@
-"""One shot or many rounds? Six claims of Janusz et al. (2025), tested on the shipped checkpoints with three seeds.
+"""One shot or many rounds? Six claims of Janusz et al. (2025), tested on the shipped checkpoints.
 
+The four regimes on ResNet20 have three seeds, and the side arms two.
 Every run has the same cap on its retraining, a constant tenth of the original learning rate, and patience, except:
 
 fixed   no patience: every round uses its whole share of the cap
@@ -15,7 +16,6 @@ from course_utils import Recipe, load_checkpoint, measure
 from course_utils.compression import criteria, regimes, sparsity
 from studies.common import Row, run_list, study_data
 
-SEEDS = (0, 1, 2)
 CAP_EPOCHS = 3
 _SGD = Recipe(
     epochs=CAP_EPOCHS,
@@ -31,14 +31,15 @@ _SGD = Recipe(
 RECIPES = {"baseline": _SGD, "transformer": replace(_SGD, learning_rate=3e-4, adamw=True, weight_decay=0.05)}
 
 _USUAL = {"model": "baseline", "unit": "weights", "criterion": "magnitude", "stopping": "patience"}
-_VARIATIONS: list[Row] = [
-    *({"regime": regime, "sparsity": target} for target in (0.9, 0.7, 0.97) for regime in regimes.REGIMES),
+_MAIN_ARMS: list[Row] = [{"regime": regime, "sparsity": p} for p in (0.9, 0.7, 0.97) for regime in regimes.REGIMES]
+_SIDE_ARMS: list[Row] = [
     *({"regime": "one_shot", "sparsity": p, "criterion": name} for p in (0.7, 0.97) for name in ("taylor", "obd")),
     *({"regime": "geometric", "sparsity": 0.9, "stopping": name} for name in ("short", "fixed", "cosine")),
     *({"regime": regime, "sparsity": 0.75, "unit": "channels"} for regime in ("one_shot", "geometric")),
     *({"regime": regime, "sparsity": 0.9, "model": "transformer"} for regime in regimes.REGIMES),
 ]
-RUNS = [_USUAL | variation | {"cap_epochs": CAP_EPOCHS, "seed": seed} for seed in SEEDS for variation in _VARIATIONS]
+_ARMS_BY_SEED = {0: _MAIN_ARMS + _SIDE_ARMS, 1: _MAIN_ARMS + _SIDE_ARMS, 2: _MAIN_ARMS}
+RUNS = [_USUAL | arm | {"cap_epochs": CAP_EPOCHS, "seed": seed} for seed, arms in _ARMS_BY_SEED.items() for arm in arms]
 
 
 def run(source: str, settings: Row) -> Row:
