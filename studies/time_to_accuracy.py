@@ -21,7 +21,16 @@ from studies.common import Row, fill_in, require_cpu, run_study
 
 TARGET = 77.08
 SEEDS = (0, 1, 2)
-SPRINT = Recipe(epochs=1, learning_rate=0.2, muon_rate=0.035, batch_size=64, shift=0, check_every=2)
+SPRINT = Recipe(
+    epochs=1.2,
+    learning_rate=0.1,
+    muon_rate=0.05,
+    momentum=0.8,
+    label_smoothing=0.15,
+    batch_size=64,
+    shift=0,  # so short a run cannot overfit
+    check_every=2,
+)
 
 
 def colab(source: str, seed: int, started: float) -> Row:
