@@ -29,7 +29,8 @@ def fitted_profile(profile: Profile, start: StartingPoint, effort: float, flip: 
         if own_images:
             recipe = replace(recipe, batch_size=min(recipe.batch_size, 32))
         if stage in rates and (own_images or not isinstance(start.model, ResNet)):
-            recipe = replace(recipe, adamw=True, learning_rate=rates[stage], weight_decay=0.02, muon_rate=0.0)
+            recipe = replace(recipe, adamw=True, learning_rate=rates[stage], weight_decay=0.02)
+            recipe = replace(recipe, muon_rate=0.0, label_smoothing=0.0)  # tuned together, for ResNet20
         recipes[stage] = recipe
     fewer = max(1, zoom**2)  # a search repeats these hundreds of times
     return replace(

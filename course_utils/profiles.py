@@ -36,6 +36,8 @@ _COLAB_RECIPE = Recipe(
     mixed_precision=False,
 )
 
+_QUICK_RECIPE = Recipe(epochs=1, learning_rate=0.02, label_smoothing=0.1, shift=2, check_every=0.5)
+
 # BatchNorm is folded away, so the steps are small. Decay would pull every logarithm of a scale towards zero.
 _INT8_TUNING = Recipe(epochs=0.1, learning_rate=1e-4, weight_decay=0, shift=2, mixed_precision=False)
 
@@ -55,9 +57,9 @@ PROFILES = {
         ),
         Profile(
             name="quick",
-            baseline=Recipe(epochs=4, learning_rate=0.2, muon_rate=0.035, shift=2, check_every=0.5),
-            fine_tuning=Recipe(epochs=0.75, learning_rate=0.02, muon_rate=0.012, shift=2, check_every=0.5),
-            distillation=Recipe(epochs=0.9, learning_rate=0.02, muon_rate=0.008, shift=2, check_every=0.5),
+            baseline=replace(_QUICK_RECIPE, epochs=4, learning_rate=0.2, muon_rate=0.04),
+            fine_tuning=replace(_QUICK_RECIPE, epochs=0.75, muon_rate=0.012),
+            distillation=replace(_QUICK_RECIPE, epochs=0.9, muon_rate=0.008),
             int8_tuning=_INT8_TUNING,
             lesson_epochs=1.5,
         ),

@@ -10,7 +10,6 @@ course  distillation from `baseline`, with Muon
 BatchNorm is recalibrated in every arm. The seed changes only the recovery.
 """
 
-from dataclasses import replace
 from functools import cache
 
 from torch import nn
@@ -18,7 +17,6 @@ from torch import nn
 from course_utils import Recipe, load_checkpoint, measure, train
 from course_utils.compression import distillation, fastnas
 from course_utils.models import ResNet
-from course_utils.profiles import PROFILES
 from studies import low_rank
 from studies.common import Row, run_list, study_data
 from studies.peers import group_pruner
@@ -49,7 +47,7 @@ def run(source: str, settings: Row) -> Row:
     if settings["recovery"] == "plain":
         result = train(start, data, Recipe(epochs=epochs, learning_rate=0.02, shift=2), seed=seed)
     else:
-        recipe = replace(PROFILES["quick"].distillation, epochs=epochs, check_every=epochs)
+        recipe = Recipe(epochs=epochs, learning_rate=0.02, muon_rate=0.008, shift=2, check_every=epochs)
         result = distillation.distill(start, load_checkpoint("baseline", data.name), data, recipe, seed=seed)
     return low_rank.figures(start, result, data)
 
