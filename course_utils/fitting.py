@@ -21,6 +21,9 @@ def fitted_profile(profile: Profile, start: StartingPoint, effort: float, flip: 
     repeats = min(8, max(1, (profile.images[0] or 4000) // len(data.train))) if own_images else 1
     # AdamW is far less particular than SGD about a network that nobody has tuned for.
     rates = {"baseline": 3e-4 if start.pretrained else 2e-3, "fine_tuning": 5e-4, "distillation": 3e-4}
+    if profile.from_scratch and isinstance(start.model, ResNet) and not (own_images or start.trained):
+        baseline, fine_tuning, distillation = profile.from_scratch
+        profile = replace(profile, baseline=baseline, fine_tuning=fine_tuning, distillation=distillation)
     recipes: dict[str, Any] = {}
     for stage in (*rates, "int8_tuning"):
         recipe: Recipe = getattr(profile, stage)
@@ -29,8 +32,7 @@ def fitted_profile(profile: Profile, start: StartingPoint, effort: float, flip: 
         if own_images:
             recipe = replace(recipe, batch_size=min(recipe.batch_size, 32))
         if stage in rates and (own_images or not isinstance(start.model, ResNet)):
-            recipe = replace(recipe, adamw=True, learning_rate=rates[stage], weight_decay=0.02)
-            recipe = replace(recipe, muon_rate=0.0, label_smoothing=0.0)  # tuned together, for ResNet20
+            recipe = replace(recipe, adamw=True, learning_rate=rates[stage], weight_decay=0.02, muon_rate=0.0)
         recipes[stage] = recipe
     fewer = max(1, zoom**2)  # a search repeats these hundreds of times
     return replace(

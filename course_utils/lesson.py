@@ -67,13 +67,12 @@ class Lesson:
     def shorten(self, recipe: Recipe, runs: int = 1) -> Recipe:
         """`recipe`, cut so that `runs` runs of it fit a lesson's time, with enough checks to draw a curve.
 
-        A recipe that is cut uses plain SGD on the labels as they are, which is what the lessons explain.
+        A recipe that is cut uses plain SGD, which is the optimizer that the lessons explain.
         """
         epochs = min(recipe.epochs, round(self.profile.lesson_epochs / runs, 3))
         check_every = min(recipe.check_every, round(epochs / _CURVE_POINTS, 3))
-        if epochs < recipe.epochs:
-            recipe = replace(recipe, muon_rate=0.0, label_smoothing=0.0)
-        return replace(recipe, epochs=epochs, check_every=check_every)
+        muon_rate = recipe.muon_rate if epochs == recipe.epochs else 0.0
+        return replace(recipe, epochs=epochs, check_every=check_every, muon_rate=muon_rate)
 
 
 def start_lesson(

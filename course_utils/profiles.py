@@ -13,6 +13,8 @@ class Profile:
     distillation: Recipe
     int8_tuning: Recipe
     """Quantization-aware training of the int8 network, with its own float version as the teacher."""
+    from_scratch: tuple[Recipe, Recipe, Recipe] | None = None
+    """Replace the first three recipes when `run` trains a new ResNet on built-in data, for which they were tuned."""
     images: tuple[int | None, int | None, int | None] = (None, None, None)
     """How many training, validation and test images to use. None is all."""
     scan_images: int = 2000
@@ -36,10 +38,13 @@ _COLAB_RECIPE = Recipe(
     mixed_precision=False,
 )
 
-_QUICK_RECIPE = Recipe(epochs=1, learning_rate=0.02, label_smoothing=0.1, shift=2, check_every=0.5)
-
 # BatchNorm is folded away, so the steps are small. Decay would pull every logarithm of a scale towards zero.
 _INT8_TUNING = Recipe(epochs=0.1, learning_rate=1e-4, weight_decay=0, shift=2, mixed_precision=False)
+
+# A few epochs cannot overfit 45,000 images, so small crops or none do best, and small batches give more steps.
+_SHORT_RECOVERY = Recipe(
+    epochs=1, learning_rate=0.02, batch_size=64, momentum=0.85, label_smoothing=0.1, shift=0, check_every=0.5
+)
 
 PROFILES = {
     profile.name: profile
@@ -57,10 +62,15 @@ PROFILES = {
         ),
         Profile(
             name="quick",
-            baseline=replace(_QUICK_RECIPE, epochs=4, learning_rate=0.2, muon_rate=0.04),
-            fine_tuning=replace(_QUICK_RECIPE, epochs=0.75, muon_rate=0.012),
-            distillation=replace(_QUICK_RECIPE, epochs=0.9, muon_rate=0.008),
+            baseline=Recipe(epochs=4, learning_rate=0.2, muon_rate=0.035, shift=2, check_every=0.5),
+            fine_tuning=Recipe(epochs=0.75, learning_rate=0.02, muon_rate=0.012, shift=2, check_every=0.5),
+            distillation=Recipe(epochs=0.9, learning_rate=0.02, muon_rate=0.008, shift=2, check_every=0.5),
             int8_tuning=_INT8_TUNING,
+            from_scratch=(
+                Recipe(epochs=4, learning_rate=0.2, muon_rate=0.04, label_smoothing=0.1, shift=1, check_every=0.5),
+                replace(_SHORT_RECOVERY, epochs=1.25, muon_rate=0.018),
+                replace(_SHORT_RECOVERY, epochs=0.42, muon_rate=0.003),
+            ),
             lesson_epochs=1.5,
         ),
         Profile(

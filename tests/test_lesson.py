@@ -36,8 +36,8 @@ def test_shortening_shares_a_lessons_time_and_never_lengthens():
 
 def test_only_a_recipe_that_is_cut_falls_back_on_sgd():
     lesson = start_lesson(profile="quick")
-    tuned = (Recipe(epochs=epochs, learning_rate=0.1, muon_rate=0.01, label_smoothing=0.1) for epochs in (80, 1))
-    assert [(each.muon_rate, each.label_smoothing) for each in map(lesson.shorten, tuned)] == [(0, 0), (0.01, 0.1)]
+    rates = [lesson.shorten(Recipe(epochs=epochs, learning_rate=0.1, muon_rate=0.01)).muon_rate for epochs in (80, 1)]
+    assert rates == [0, 0.01]
 
 
 def test_text_in_a_table_stays_text():
