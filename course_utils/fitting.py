@@ -21,7 +21,8 @@ def fitted_profile(profile: Profile, start: StartingPoint, effort: float, flip: 
     repeats = min(8, max(1, (profile.images[0] or 4000) // len(data.train))) if own_images else 1
     # AdamW is far less particular than SGD about a network that nobody has tuned for.
     rates = {"baseline": 3e-4 if start.pretrained else 2e-3, "fine_tuning": 5e-4, "distillation": 3e-4}
-    if profile.from_scratch and isinstance(start.model, ResNet) and not (own_images or start.trained):
+    is_new_resnet = isinstance(start.model, ResNet) and not (start.trained or start.pretrained)
+    if profile.from_scratch and is_new_resnet and not own_images:
         baseline, fine_tuning, distillation = profile.from_scratch
         profile = replace(profile, baseline=baseline, fine_tuning=fine_tuning, distillation=distillation)
     recipes: dict[str, Any] = {}
