@@ -26,4 +26,4 @@ def test_the_shipped_quick_runs_meet_their_targets():
     assert rows
     for row in rows:
         assert sum(stage["images_seen"] for stage in row["stages"]) <= 260_000
-        assert row["stages"][-1]["test_accuracy"] >= 82
+        assert row["stages"][-1]["test_accuracy"] >= 86
