@@ -101,6 +101,6 @@ def test_rounding_noise_is_no_disagreement_even_where_the_logits_are_small(shape
 def test_the_compact_file_meets_its_targets(request, tmp_path):
     compact = load_checkpoint("compact")
     file = OnnxModel(export_onnx(compact.model, tmp_path / "compact.onnx", classes=compact.classes))
-    assert file.bytes <= 200 * 1024 and measure.count_flops(compact.model) <= 40.55e6
+    assert file.bytes <= 160 * 1024 and measure.count_flops(compact.model) <= 36.9e6
     accuracy = measure.accuracy(file, request.getfixturevalue("cifar10").test)
-    assert accuracy >= 91 and accuracy == pytest.approx(compact.record["test_accuracy"], abs=0.2)
+    assert accuracy >= 91.85 and accuracy == pytest.approx(compact.record["test_accuracy"], abs=0.2)
