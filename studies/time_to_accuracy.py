@@ -1,4 +1,4 @@
-"""How soon does ResNet20 reach the Colab recipe's published 77.08% on the test set? Three seeds, on an idle CPU.
+"""How soon does ResNet20 reach the Colab recipe's published 77.08% on the test set? Two seeds, on an idle CPU.
 
 colab   that recipe, through a DataLoader. It is scored after every epoch, off the clock, and stops once it is there
 sprint  one short run of `train`, whose length was fixed beforehand on validation data
@@ -20,7 +20,7 @@ from course_utils.results import RESULTS_FOLDER
 from studies.common import Row, fill_in, require_cpu, run_study
 
 TARGET = 77.08
-SEEDS = (0, 1, 2)
+SEEDS = (0, 1)
 SPRINT = Recipe(
     epochs=1.2,
     learning_rate=0.1,
