@@ -2,7 +2,7 @@ import importlib
 
 import pytest
 
-from course_utils import load_results
+from course_utils import load_checkpoint, load_results
 from course_utils.comparisons import per_seed
 
 STUDIES = [
@@ -29,3 +29,18 @@ def test_the_courses_recipe_leads_a_plainly_tuned_peer_at_half_the_flops(peer):
     rows = load_results("half_flops")
     ours, theirs = per_seed(rows, method="tucker", recovery="course"), per_seed(rows, method=peer, recovery="plain")
     assert min(ours) > max(theirs)
+
+
+def test_compact_beats_every_ready_made_quantizer_in_every_round():
+    rows = load_results("int8_peers")
+    ours = min((row["latency_ms"] for row in rows if row["settings"]["model"] == "compact"), key=sum)
+    peers = [row["latency_ms"] for row in rows if row["settings"]["model"] in ("NNCF", "quantize_static")]
+    assert len(peers) == 3
+    assert all(their >= 1.5 * our for peer in peers for their, our in zip(peer, ours, strict=True))
+
+
+def test_the_timed_files_are_those_of_the_shipped_checkpoints():
+    for row in load_results("deployment"):
+        record = load_checkpoint(row["settings"]["model"].split()[0]).record
+        assert row["flops"] == record["flops"]
+        assert row["test_accuracy"] == pytest.approx(record["test_accuracy"], abs=0.2)
