@@ -31,7 +31,7 @@ def test_the_courses_recipe_leads_a_plainly_tuned_peer_at_half_the_flops(peer):
     assert min(ours) > max(theirs)
 
 
-def test_compact_beats_every_ready_made_quantizer_in_every_round():
+def test_compact_is_faster_than_every_ready_made_quantizer_in_every_round():
     rows = load_results("int8_peers")
     ours = min((row["latency_ms"] for row in rows if row["settings"]["model"] == "compact"), key=sum)
     peers = [row["latency_ms"] for row in rows if row["settings"]["model"] in ("NNCF", "quantize_static")]
