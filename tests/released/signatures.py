@@ -1,0 +1,52 @@
+"""What callers rely on, as plain data: parameters, members, and the command line."""
+
+import argparse
+import inspect
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from unittest.mock import patch
+
+from course_utils.cli import main
+
+
+def parameters(function):
+    """Each as "KIND name" or "KIND name=default"."""
+    kinds = {"POSITIONAL_OR_KEYWORD": "any", "KEYWORD_ONLY": "keyword"}
+
+    def default(value):
+        return "" if value is inspect.Parameter.empty else f"={getattr(value, '__name__', None) or repr(value)}"
+
+    found = inspect.signature(function).parameters.values()
+    return [f"{kinds.get(each.kind.name, each.kind.name)} {each.name}{default(each.default)}" for each in found]
+
+
+def signatures(thing):
+    """By member, where "()" is the call itself. A member that cannot be called has None."""
+    if not callable(thing):
+        return dict.fromkeys(thing)  # a collection of names
+    is_error = inspect.isclass(thing) and issubclass(thing, Exception)  # its signature is the built-in one
+    found = {} if is_error else {"()": parameters(thing)}
+    if inspect.isclass(thing):
+        found |= {each.name: None for each in fields(thing)} if is_dataclass(thing) else {}
+        for name, member in vars(thing).items():
+            if not name.startswith("_") and name not in found:
+                found[name] = parameters(member) if inspect.isfunction(member) else None
+    return found
+
+
+def commands():
+    """For each command, its arguments' number of values, default, and whether they are required."""
+    with patch.object(argparse.ArgumentParser, "parse_known_args", autospec=True, side_effect=SystemExit) as parse:
+        try:
+            main([])
+        except SystemExit:
+            parser = parse.call_args.args[0]
+
+    def described(action):
+        default = str(action.default) if isinstance(action.default, Path) else action.default
+        return f"values={action.nargs} default={default!r} required={action.required}"
+
+    return {
+        name: {each.option_strings[-1] if each.option_strings else each.dest: described(each) for each in sub._actions}
+        for name, sub in parser._actions[-1].choices.items()
+    }

@@ -1,0 +1,69 @@
+"""Programs and notebooks that were written against a release keep working."""
+
+import importlib
+import inspect
+import json
+import pkgutil
+
+import pytest
+
+import course_utils
+from tests.released.cases import STORED
+from tests.released.signatures import commands, signatures
+
+INTERFACE = json.loads((STORED / "interface.json").read_bytes())
+
+
+def released(name):
+    module, _, attribute = name.partition(":")
+    return getattr(importlib.import_module(module), attribute)
+
+
+def breaks(then, now):
+    """Why a call that fitted the parameters `then` might not fit those `now`."""
+    positional = [[each for each in listed if each.startswith("any ")] for listed in (then, now)]
+    if positional[1][: len(positional[0])] != positional[0]:
+        yield f"the positional parameters were {positional[0]}"
+    yield from (f"{each} is gone or changed" for each in then if each not in now)
+    yield from (f"{each} is new and has no default" for each in now if each not in then and "=" not in each)
+
+
+def assert_kept(then, now):
+    assert set(then) <= set(now)
+    assert [(name, cause) for name in then if then[name] for cause in breaks(then[name], now[name])] == []
+
+
+@pytest.mark.parametrize("name", INTERFACE["names"])
+def test_a_released_name_takes_the_calls_that_it_took(name):
+    assert_kept(INTERFACE["names"][name], signatures(released(name)))
+
+
+@pytest.mark.parametrize("name", INTERFACE["returned"])
+def test_a_returned_object_keeps_its_members(name):
+    """Only members are pinned: users get these objects, and never import their classes."""
+    found = pkgutil.walk_packages(course_utils.__path__, "course_utils.")
+    modules = [importlib.import_module(each.name) for each in found if not each.name.endswith("__main__")]
+    (kind,) = {vars(module)[name] for module in modules if inspect.isclass(vars(module).get(name))}
+    assert_kept({key: each for key, each in INTERFACE["returned"][name].items() if key != "()"}, signatures(kind))
+
+
+@pytest.mark.parametrize("command", INTERFACE["commands"])
+def test_a_released_command_keeps_its_flags(command):
+    then, now = INTERFACE["commands"][command], commands()[command]
+    assert then.items() <= now.items()
+    assert [flag for flag, described in now.items() if flag not in then and "required=True" in described] == []
+
+
+@pytest.mark.parametrize(
+    ("now", "is_break"),
+    [
+        (["any a", "any b=1", "any c=2", "keyword k=0", "keyword new=1"], False),
+        (["any a", "any c=2", "any b=1", "keyword k=0"], True),
+        (["any a", "any b=2", "keyword k=0"], True),
+        (["any a", "keyword b=1", "keyword k=0"], True),
+        (["any a", "any b=1"], True),
+        (["any a", "any b=1", "keyword k=0", "keyword new"], True),
+    ],
+)
+def test_the_comparison_tells_an_addition_from_a_break(now, is_break):
+    assert any(breaks(["any a", "any b=1", "keyword k=0"], now)) == is_break
