@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from course_utils.allocator import keep_freed_memory
 from course_utils.errors import CourseError
 from course_utils.files import user_path
-from course_utils.profiles import PROFILES
-from course_utils.settings import data_source, read_settings
+from course_utils.profiles import PROFILES, read_settings
+from course_utils.settings import data_source
 
 _DATA_HELP = "cifar10, shapes, auto, a copy of CIFAR-10, or a folder of images (default: COURSE_DATA, else auto)"
 _FACTORY_HELP = "FILE.py:FUNCTION, for a checkpoint file that holds a network of your own"

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from course_utils.data.text import load_text
+from course_utils.data.text import TextSplit, load_text
 from course_utils.devices import default_device, device_of
 from course_utils.errors import CourseError
 from course_utils.files import user_path
-from course_utils.measure import distinct_tensors, evaluating, perplexity, window_losses
+from course_utils.measure import batch_logits, distinct_tensors, evaluating
 from course_utils.models import low_bit
 from course_utils.models.language import LanguageModel, import_transformers, load_language_model
 from course_utils.tensor_files import read_tensors, write_tensors
@@ -28,6 +28,17 @@ __all__ = [
 
 KIND = "language model"
 FORMAT = 1
+
+
+def window_losses(model: nn.Module, split: TextSplit) -> Tensor:
+    """Each window's mean cross-entropy."""
+    with evaluating(model):
+        return split.losses(batch_logits(model, split))
+
+
+def perplexity(model: nn.Module, split: TextSplit) -> float:
+    """Among how many equally likely tokens the model is, in effect, guessing."""
+    return window_losses(model, split).double().mean().exp().item()
 
 
 def continue_text(model: Any, tokenizer: Any, prompt: str, tokens: int = 20) -> str:

@@ -21,9 +21,8 @@ from course_utils.errors import CourseError
 from course_utils.files import writable_folder, write_atomically
 from course_utils.models.language import TINY, LanguageModel, load_language_model
 from course_utils.notices import hide_known_notices
-from course_utils.profiles import Profile
+from course_utils.profiles import Profile, Settings, read_settings
 from course_utils.recipes import Recipe
-from course_utils.settings import Settings, read_settings
 
 _MADE_IN = {"baseline": "01", "subnet": "02", "pruned": "03"}
 _CURVE_POINTS = 6

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from course_utils.data.splits import Split
-from course_utils.data.text import TextSplit
+from course_utils.data.protocol import Examples
 from course_utils.devices import device_of, repeatable_cudnn
 from course_utils.errors import CourseError
 from course_utils.models.quantized import QuantizedWeights
@@ -52,18 +51,21 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             layer.training = mode
 
 
-def predict(model: nn.Module, split: Split | TextSplit) -> Tensor:
-    """The logits for every image or token of `split`, on the CPU."""
+def batch_logits(model: nn.Module, split: Examples) -> Iterator[Tensor]:
     device = device_of(model)
-    layout = torch.channels_last if isinstance(split, Split) else torch.contiguous_format
+    return (model(inputs.to(device, memory_format=split.layout)) for inputs, _ in split.batches())
+
+
+def predict(model: nn.Module, split: Examples) -> Tensor:
+    """The logits for every image or token of `split`, on the CPU."""
     with evaluating(model):
-        batches = (images.to(device, memory_format=layout) for images, _ in split.batches())
-        return torch.cat([model(images).float().cpu() for images in batches])
+        return torch.cat([logits.float().cpu() for logits in batch_logits(model, split)])
 
 
-def accuracy(model: nn.Module, split: Split) -> float:
-    """The percentage of `split` that `model` classifies correctly."""
-    return 100 * int((predict(model, split).argmax(1) == split.labels).sum()) / len(split)
+def accuracy(model: nn.Module, split: Examples) -> float:
+    """The percentage of `split` that `model` classifies correctly. For text, it is 100 / perplexity."""
+    with evaluating(model):
+        return split.score(batch_logits(model, split))
 
 
 def accuracy_interval(percent: float, images: int) -> tuple[float, float]:
@@ -80,19 +82,6 @@ def accuracy_interval(percent: float, images: int) -> tuple[float, float]:
 def cross_entropy(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:
     """The mean over a batch of images, or over every token of a batch of windows."""
     return F.cross_entropy(logits.flatten(0, -2), labels.flatten(), label_smoothing=label_smoothing)
-
-
-def window_losses(model: nn.Module, split: TextSplit) -> Tensor:
-    """Each window's mean cross-entropy."""
-    device = device_of(model)
-    with evaluating(model):
-        batches = (zip(model(tokens.to(device)), labels.to(device), strict=True) for tokens, labels in split.batches())
-        return torch.stack([F.cross_entropy(*window) for batch in batches for window in batch]).cpu()
-
-
-def perplexity(model: nn.Module, split: TextSplit) -> float:
-    """Among how many equally likely tokens the model is, in effect, guessing."""
-    return window_losses(model, split).double().mean().exp().item()
 
 
 def weighted_layers(model: nn.Module) -> dict[str, nn.Conv2d | nn.Linear]:

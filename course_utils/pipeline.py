@@ -26,10 +26,10 @@ from course_utils.fitting import fitted_profile
 from course_utils.measure import accuracy, count_flops
 from course_utils.models import ResNet
 from course_utils.models.own import Factory, OwnNetwork
+from course_utils.profiles import Settings, read_settings
 from course_utils.recipes import Recipe
 from course_utils.report import write_report
 from course_utils.scoreboard import Scoreboard, duration, score_files
-from course_utils.settings import Settings, read_settings
 from course_utils.stages import MODELOPT_FILE, Made, distilled, quantized, searched, trained
 from course_utils.starting_point import StartingPoint, original_accuracy, starting_point
 from course_utils.tensor_files import digest

@@ -1,8 +1,12 @@
 """The four profiles. They change amounts of data and recipes, never which code runs."""
 
+import os
 from dataclasses import dataclass, replace
+from pathlib import Path
 
+from course_utils.errors import CourseError
 from course_utils.recipes import Recipe
+from course_utils.settings import checked_seed, data_source, home_folder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,3 +100,30 @@ PROFILES = {
         ),
     )
 }
+
+
+@dataclass(frozen=True)
+class Settings:
+    profile: Profile
+    data: str
+    seed: int
+    home: Path
+
+
+def read_settings(
+    *,
+    profile: str | None = None,
+    data: str | Path | None = None,
+    seed: int | None = None,
+    home: str | Path | None = None,
+) -> Settings:
+    """An argument beats an environment variable, which beats the default."""
+    name = profile or os.environ.get("COURSE_PROFILE") or "quick"
+    if name not in PROFILES:
+        raise CourseError(f"There is no profile {name!r}.\nChoose one of: {', '.join(PROFILES)}.")
+    return Settings(
+        profile=PROFILES[name],
+        data=data_source(data),
+        seed=PROFILES[name].seed if seed is None else checked_seed(seed),
+        home=home_folder(home),
+    )

@@ -15,8 +15,8 @@ from course_utils.compression.quantization import to_int8
 from course_utils.data import ImageData
 from course_utils.devices import default_device
 from course_utils.files import write_atomically
+from course_utils.profiles import Settings
 from course_utils.recipes import Recipe
-from course_utils.settings import Settings
 from course_utils.training import TrainingResult, train
 
 MODELOPT_FILE = "pruned.modelopt.pth"

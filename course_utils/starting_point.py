@@ -19,8 +19,8 @@ from course_utils.models import ResNet
 from course_utils.models.int8 import Int8Network
 from course_utils.models.own import Factory, OwnNetwork, build, source_of
 from course_utils.models.resnet import Normalize
+from course_utils.profiles import Settings
 from course_utils.recipes import Recipe
-from course_utils.settings import Settings
 from course_utils.tensor_files import digest
 from course_utils.weights import Weights, load_weights, read_weights
 

@@ -11,12 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from course_utils.data.augmentation import augment
-from course_utils.data.splits import ImageData, Split
-from course_utils.data.text import TextData, TextSplit
+from course_utils.data.protocol import Data, Examples
 from course_utils.devices import default_device, half_precision, repeatable_cudnn
 from course_utils.errors import CourseError
-from course_utils.measure import accuracy, cross_entropy, perplexity
+from course_utils.measure import accuracy, cross_entropy
 from course_utils.muon import Muon
 from course_utils.progress import progress_bar
 from course_utils.recipes import Recipe
@@ -41,7 +39,7 @@ class TrainingResult:
 
 def train(
     model: nn.Module,
-    data: ImageData | TextData,
+    data: Data,
     recipe: Recipe,
     *,
     seed: int = 0,
@@ -111,7 +109,7 @@ def train(
                     images_seen=images_seen,
                     learning_rate=rate_share * recipe.learning_rate,
                     training_loss=sum(losses) / len(losses),
-                    validation_accuracy=_score(state.checked, data.validation),
+                    validation_accuracy=accuracy(state.checked, data.validation),
                 )
                 losses.clear()
                 state.record(check, seconds=time.perf_counter() - started)
@@ -128,10 +126,6 @@ def train(
 
 def _cross_entropy(label_smoothing: float) -> Loss:
     return lambda model, images, labels: cross_entropy(model(images), labels, label_smoothing)
-
-
-def _score(model: nn.Module, split: Split | TextSplit) -> float:
-    return accuracy(model, split) if isinstance(split, Split) else 100 / perplexity(model, split)
 
 
 def _optimizers(model: nn.Module, recipe: Recipe) -> list[torch.optim.Optimizer]:
@@ -155,18 +149,15 @@ def _optimizers(model: nn.Module, recipe: Recipe) -> list[torch.optim.Optimizer]
     return optimizers
 
 
-def _batch(split: Split | TextSplit, recipe: Recipe, seed: int, step: int) -> tuple[Tensor, Tensor]:
+def _batch(split: Examples, recipe: Recipe, seed: int, step: int) -> tuple[Tensor, Tensor]:
     """A function of the seed and the step alone, so a resumed run needs no saved random state."""
     steps_per_epoch = math.ceil(len(split) / recipe.batch_size)
     epoch, position = divmod(step, steps_per_epoch)
     order = np.random.default_rng([seed, epoch]).permutation(len(split))
     first = min(position * recipe.batch_size, max(0, len(split) - 2))  # BatchNorm cannot train on a lone last image
-    chosen = torch.from_numpy(order[first:][: recipe.batch_size]).to(split.labels.device)
+    chosen = torch.from_numpy(order[first:][: recipe.batch_size])
     torch.manual_seed(int(np.random.SeedSequence([seed, epoch, position, 1]).generate_state(1)[0]))  # dropout too
-    if isinstance(split, TextSplit):
-        return split.tokens[chosen], split.labels[chosen]
-    images = augment(split.images[chosen] / 255, shift=recipe.shift, flip=recipe.flip, cutout=recipe.cutout)
-    return images, split.labels[chosen]
+    return split.training_batch(chosen, recipe)
 
 
 def _divergence(what: str, recipe: Recipe) -> CourseError:

@@ -7,8 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from course_utils.data.splits import ImageData
-from course_utils.data.text import TextData
+from course_utils.data.protocol import Data
 from course_utils.errors import CourseError
 from course_utils.files import writable_folder
 from course_utils.recipes import Recipe
@@ -32,7 +31,7 @@ class Check:
     validation_accuracy: float
 
 
-def fingerprint(model: nn.Module, data: ImageData | TextData, recipe: Recipe, seed: int, loss: object = None) -> str:
+def fingerprint(model: nn.Module, data: Data, recipe: Recipe, seed: int, loss: object = None) -> str:
     """Names a run by its first weights, data, recipe, seed and loss."""
     splits = {"train": data.train, "validation": data.validation}
     tensors = {f"{name}.{part}": tensor for name, split in splits.items() for part, tensor in vars(split).items()}

@@ -20,8 +20,7 @@ from course_utils.compression import blocks
 from course_utils.compression.model_optimizer import require_model_optimizer
 from course_utils.data import load_data
 from course_utils.models import ResNet, VisionTransformer
-from course_utils.profiles import PROFILES
-from course_utils.settings import read_settings
+from course_utils.profiles import PROFILES, read_settings
 from course_utils.stages import Made, distilled, quantized, searched, trained
 from studies.common import provenance, run_study, work_folder
 

@@ -3,8 +3,7 @@ import torch
 
 from course_utils import CourseError
 from course_utils.devices import default_device
-from course_utils.profiles import PROFILES
-from course_utils.settings import read_settings
+from course_utils.profiles import PROFILES, read_settings
 
 
 def test_arguments_beat_the_environment_which_beats_the_defaults(monkeypatch):

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from course_utils.checkpoints import Checkpoint
-from course_utils.data.splits import ImageData
-from course_utils.data.text import TextData
+from course_utils.data.protocol import Data
 from course_utils.devices import default_device
 from course_utils.errors import CourseError
 from course_utils.measure import cross_entropy, predict
@@ -41,7 +40,7 @@ def distillation_loss(student_logits: Tensor, teacher_logits: Tensor, temperatur
 def distill(
     student: nn.Module,
     teacher: nn.Module | Checkpoint,
-    data: ImageData | TextData,
+    data: Data,
     recipe: Recipe,
     *,
     temperature: float = 4.0,
@@ -58,13 +57,13 @@ def distill(
     if not (isinstance(label_weight, Real) and 0 <= label_weight <= 1):
         raise CourseError(f"The label weight {label_weight!r} cannot be used.\nChoose a number from 0 to 1.")
     if isinstance(teacher, Checkpoint):
-        if isinstance(data, ImageData) and teacher.classes != data.classes:
+        if teacher.classes != data.classes:
             raise CourseError(
                 f"The teacher knows the classes {', '.join(teacher.classes)}, "
                 f"but {data.name} has {', '.join(data.classes)}.\nUse a teacher that was trained on {data.name}."
             )
         teacher = teacher.model
-    sample = data.train.head(2 if isinstance(data, ImageData) else 1)
+    sample = data.train.head(2)
     distillation_loss(predict(student, sample), predict(teacher, sample), temperature)  # refuses before any training
     frozen = copy.deepcopy(teacher).eval().requires_grad_(False)
     frozen.to(default_device(), memory_format=torch.channels_last)

@@ -19,8 +19,7 @@ from course_utils.compression.sparsity import (
     select,
     sparsity_of,
 )
-from course_utils.data.splits import ImageData
-from course_utils.data.text import TextData
+from course_utils.data.protocol import Data
 from course_utils.errors import CourseError
 from course_utils.measure import weighted_layers
 from course_utils.recipes import Recipe
@@ -78,7 +77,7 @@ class PruningResult:
 
 def prune(
     model: nn.Module,
-    data: ImageData | TextData,
+    data: Data,
     sparsity: float,
     recipe: Recipe,
     *,
@@ -116,7 +115,7 @@ def prune(
             f"{recipe.epochs:g} epochs are {cap} steps, too few for {len(targets)} rounds.\n"
             "Give the recipe more epochs, or use fewer rounds."
         )
-    batches = list(data.train.head(score_images).batches(32 if isinstance(data, ImageData) else 2))
+    batches = list(data.train.head(score_images).batches(data.train.gradient_batch))
 
     masks: dict[str, Tensor] | None = None
     done: list[Round] = []

@@ -1,11 +1,15 @@
 """Labelled images, held in memory as bytes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
+import torch
 from torch import Tensor
 
+from course_utils.data.augmentation import augment
 from course_utils.errors import CourseError
+from course_utils.recipes import Recipe
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,6 +18,8 @@ class Split:
 
     images: Tensor = field(repr=False)
     labels: Tensor = field(repr=False)
+    layout: ClassVar = torch.channels_last
+    gradient_batch: ClassVar = 32
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -28,6 +34,15 @@ class Split:
         """Images as floats in [0, 1] and their labels, in order and without augmentation."""
         for start in range(0, len(self), batch_size):
             yield self.images[start : start + batch_size] / 255, self.labels[start : start + batch_size]
+
+    def training_batch(self, chosen: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
+        images = augment(self.images[chosen] / 255, shift=recipe.shift, flip=recipe.flip, cutout=recipe.cutout)
+        return images, self.labels[chosen]
+
+    def score(self, logits: Iterable[Tensor]) -> float:
+        """The percentage of images whose largest logit is their label's."""
+        answers = torch.cat([batch.argmax(dim=1).cpu() for batch in logits])
+        return 100 * int((answers == self.labels).sum()) / len(self)
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,17 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from course_utils.errors import CourseError
 from course_utils.files import user_path
+from course_utils.recipes import Recipe
 
 LARGEST_FILE = 20 * 2**20  # tokenizing takes over a hundred times the file's size in memory
 FEWEST_WINDOWS = 10
@@ -24,6 +26,8 @@ class TextSplit:
 
     tokens: Tensor = field(repr=False)
     labels: Tensor = field(repr=False)
+    layout: ClassVar = torch.contiguous_format
+    gradient_batch: ClassVar = 2
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -37,6 +41,18 @@ class TextSplit:
     def batches(self, batch_size: int = 2) -> Iterator[tuple[Tensor, Tensor]]:
         return zip(self.tokens.split(batch_size), self.labels.split(batch_size), strict=True)
 
+    def training_batch(self, chosen: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
+        return self.tokens[chosen], self.labels[chosen]
+
+    def losses(self, logits: Iterable[Tensor]) -> Tensor:
+        """Each window's mean cross-entropy. A batch's logits are large, so none is kept."""
+        windows = zip((window for batch in logits for window in batch), self.labels, strict=True)
+        return torch.stack([F.cross_entropy(window, labels.to(window.device)) for window, labels in windows]).cpu()
+
+    def score(self, logits: Iterable[Tensor]) -> float:
+        """100 / perplexity: the typical probability, in percent, that the right token gets."""
+        return 100 / self.losses(logits).double().mean().exp().item()
+
 
 @dataclass(frozen=True, eq=False)
 class TextData:
@@ -47,6 +63,7 @@ class TextData:
     calibration: TextSplit
     validation: TextSplit
     test: TextSplit
+    classes: ClassVar[tuple[str, ...]] = ()
 
     def subset(self, **windows: int | None) -> "TextData":
         """The first so many windows of the named splits, as in `subset(test=8)`."""

@@ -11,7 +11,8 @@ from packaging.requirements import Requirement
 from course_utils.environment import PROJECT, hardware, installed_version, pip_command, versions
 from course_utils.errors import CourseError
 from course_utils.files import user_path, writable_folder
-from course_utils.settings import data_source, home_folder, read_settings
+from course_utils.profiles import read_settings
+from course_utils.settings import data_source, home_folder
 
 _REINSTALL = "Install the course again: in a checkout, delete .venv and run `python start.py`."
 _NEEDED_BYTES = 2**29
