@@ -3,18 +3,18 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from course_utils.errors import CourseError
+from course_utils._system.errors import CourseError
 from course_utils.recipes import Recipe
 
 if TYPE_CHECKING:
-    from course_utils.checkpoints import load_checkpoint, save_checkpoint
-    from course_utils.export import export_onnx
-    from course_utils.lesson import show_source, start_language_lesson, start_lesson
-    from course_utils.pipeline import compress
-    from course_utils.results import load_results
-    from course_utils.runtime import OnnxModel
-    from course_utils.scoreboard import score_files, score_models
-    from course_utils.tables import Table
+    from course_utils._system.runtime import OnnxModel
+    from course_utils.engine.pipeline import compress
+    from course_utils.lesson.scoreboard import score_files, score_models
+    from course_utils.lesson.start import show_source, start_language_lesson, start_lesson
+    from course_utils.lesson.tables import Table
+    from course_utils.storage.checkpoints import load_checkpoint, save_checkpoint
+    from course_utils.storage.export import export_onnx
+    from course_utils.storage.results import load_results
     from course_utils.training import train
 
 __all__ = [
@@ -37,18 +37,18 @@ __all__ = [
 
 # Loaded on first use, so that `--help` answers at once and `doctor` runs even when PyTorch is broken.
 _MODULES = {
-    "OnnxModel": "runtime",
-    "Table": "tables",
-    "compress": "pipeline",
-    "export_onnx": "export",
-    "load_checkpoint": "checkpoints",
-    "load_results": "results",
-    "save_checkpoint": "checkpoints",
-    "score_files": "scoreboard",
-    "score_models": "scoreboard",
-    "show_source": "lesson",
-    "start_language_lesson": "lesson",
-    "start_lesson": "lesson",
+    "OnnxModel": "_system.runtime",
+    "Table": "lesson.tables",
+    "compress": "engine.pipeline",
+    "export_onnx": "storage.export",
+    "load_checkpoint": "storage.checkpoints",
+    "load_results": "storage.results",
+    "save_checkpoint": "storage.checkpoints",
+    "score_files": "lesson.scoreboard",
+    "score_models": "lesson.scoreboard",
+    "show_source": "lesson.start",
+    "start_language_lesson": "lesson.start",
+    "start_lesson": "lesson.start",
     "train": "training",
 }
 

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from course_utils._system.devices import device_of, repeatable_cudnn
+from course_utils._system.errors import CourseError
+from course_utils._system.runtime import OnnxModel
 from course_utils.data.protocol import Examples
-from course_utils.devices import device_of, repeatable_cudnn
-from course_utils.errors import CourseError
-from course_utils.models.quantized import QuantizedWeights
-from course_utils.number_formats import Packed
-from course_utils.runtime import OnnxModel
+from course_utils.layers.number_formats import Packed
+from course_utils.layers.quantized import QuantizedWeights
 
 __all__ = [
     "Latency",

@@ -11,16 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from course_utils._system.devices import default_device, half_precision, repeatable_cudnn
+from course_utils._system.errors import CourseError
+from course_utils._system.progress import progress_bar
+from course_utils._system.settings import checked_seed
 from course_utils.data.protocol import Data, Examples
-from course_utils.devices import default_device, half_precision, repeatable_cudnn
-from course_utils.errors import CourseError
 from course_utils.measure import accuracy, cross_entropy
 from course_utils.muon import Muon
-from course_utils.progress import progress_bar
 from course_utils.recipes import Recipe
 from course_utils.schedulers import warmup_cosine
-from course_utils.settings import checked_seed
-from course_utils.training_state import Check, TrainingState, fingerprint
+from course_utils.storage.training_state import Check, TrainingState, fingerprint
 
 Loss = Callable[[nn.Module, Tensor, Tensor], Tensor]
 AfterStep = Callable[[nn.Module, int], None]

@@ -15,12 +15,12 @@ import torch
 from joblib import Parallel, delayed, parallel_config
 
 from course_utils import CourseError, load_results
+from course_utils._system.devices import default_device
+from course_utils._system.environment import hardware, pip_command, versions
+from course_utils._system.settings import BUNDLED, data_source, home_folder, located
 from course_utils.data import ImageData, load_data
-from course_utils.devices import default_device
-from course_utils.environment import hardware, pip_command, versions
 from course_utils.profiles import PROFILES
-from course_utils.results import RESULTS_FOLDER, append_result
-from course_utils.settings import BUNDLED, data_source, home_folder, located
+from course_utils.storage.results import RESULTS_FOLDER, append_result
 
 Row = dict[str, Any]
 

@@ -10,14 +10,14 @@ from pathlib import Path
 from torch import nn
 
 from course_utils import OnnxModel, load_checkpoint, load_results, measure
+from course_utils._system.files import write_atomically
+from course_utils._system.settings import BUNDLED
 from course_utils.compression.quantization import to_int8
 from course_utils.data import load_data
-from course_utils.export import onnx_bytes
-from course_utils.files import write_atomically
+from course_utils.lesson.scoreboard import Score, Scoreboard
 from course_utils.plots.charts import scores_png
-from course_utils.results import RESULTS_FOLDER
-from course_utils.scoreboard import Score, Scoreboard
-from course_utils.settings import BUNDLED
+from course_utils.storage.export import onnx_bytes
+from course_utils.storage.results import RESULTS_FOLDER
 from studies.common import Row, fill_in, run_study
 
 MODELS = ("baseline", "baseline in int8", "pruned", "distilled", "compact")

@@ -11,8 +11,8 @@ from torch import nn
 
 from course_utils import OnnxModel, load_checkpoint, measure
 from course_utils.data import ImageData, load_data
-from course_utils.export import onnx_bytes
-from course_utils.results import RESULTS_FOLDER
+from course_utils.storage.export import onnx_bytes
+from course_utils.storage.results import RESULTS_FOLDER
 from studies.common import Row, fill_in, run_study
 from studies.peers import import_peer
 from studies.peers.int8 import OpenVinoModel, through_nncf, through_quantize_static

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from course_utils import CourseError
 from course_utils.data import load_data
-from course_utils.results import RESULTS_FOLDER
+from course_utils.storage.results import RESULTS_FOLDER
 from studies.common import Row, fill_in, run_study, work_folder
 
 RUNS = (("quick", 0), ("tutorial", 123))

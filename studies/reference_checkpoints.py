@@ -15,13 +15,13 @@ from pathlib import Path
 from torch import nn
 
 from course_utils import Recipe, load_checkpoint, measure, save_checkpoint
-from course_utils.checkpoints import REFERENCE_FOLDER, SUFFIX, Checkpoint
 from course_utils.compression import blocks
 from course_utils.compression.model_optimizer import require_model_optimizer
 from course_utils.data import load_data
+from course_utils.engine.stages import Made, distilled, quantized, searched, trained
 from course_utils.models import ResNet, VisionTransformer
 from course_utils.profiles import PROFILES, read_settings
-from course_utils.stages import Made, distilled, quantized, searched, trained
+from course_utils.storage.checkpoints import REFERENCE_FOLDER, SUFFIX, Checkpoint
 from studies.common import provenance, run_study, work_folder
 
 COMPACT_FLOPS = 36.9e6  # those of Hinge's ResNet20

@@ -16,7 +16,7 @@ from course_utils import Recipe, measure, train
 from course_utils.data import load_data
 from course_utils.models import ResNet
 from course_utils.profiles import PROFILES
-from course_utils.results import RESULTS_FOLDER
+from course_utils.storage.results import RESULTS_FOLDER
 from studies.common import Row, fill_in, require_cpu, run_study
 
 TARGET = 77.08

@@ -12,11 +12,11 @@ from pathlib import Path
 import torch
 
 from course_utils import Recipe, measure, train
+from course_utils._system.devices import half_precision
 from course_utils.data import ImageData, load_data
-from course_utils.devices import half_precision
 from course_utils.models import ResNet
 from course_utils.profiles import PROFILES
-from course_utils.results import RESULTS_FOLDER
+from course_utils.storage.results import RESULTS_FOLDER
 from studies.common import Row, fill_in, require_cpu, run_study
 from studies.peers import colab_loop
 

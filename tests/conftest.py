@@ -5,8 +5,9 @@ import pytest
 import torch
 from hypothesis import settings
 
-from course_utils.allocator import keep_freed_memory
-from course_utils.data import cifar10_cache, load_data
+from course_utils._system.allocator import keep_freed_memory
+from course_utils.data import load_data
+from course_utils.data._readers import cifar10_cache
 from course_utils.models import ResNet
 
 keep_freed_memory()

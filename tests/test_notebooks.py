@@ -8,8 +8,8 @@ from importlib import metadata, util
 import nbformat
 import pytest
 
+from course_utils.cli.lessons import NOTEBOOKS
 from course_utils.exercises import EXERCISES
-from course_utils.tools.lessons import NOTEBOOKS
 
 PATHS = sorted(NOTEBOOKS.glob("*.ipynb"))
 

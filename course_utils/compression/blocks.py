@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from course_utils.errors import CourseError
+from course_utils._system.errors import CourseError
 from course_utils.models import ResNet
 
 __all__ = ["removable", "remove"]

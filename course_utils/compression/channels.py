@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
-from course_utils.errors import CourseError
+from course_utils._system.errors import CourseError
 
 # Operations that treat each channel alone and keep the channels' order.
 _CHANNELWISE = {

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from course_utils.checkpoints import Checkpoint
+from course_utils._system.devices import default_device
+from course_utils._system.errors import CourseError
+from course_utils._system.tensor_files import digest
 from course_utils.data.protocol import Data
-from course_utils.devices import default_device
-from course_utils.errors import CourseError
 from course_utils.measure import cross_entropy, predict
 from course_utils.recipes import Recipe
-from course_utils.tensor_files import digest
+from course_utils.storage.checkpoints import Checkpoint
 from course_utils.training import TrainingResult, train
 
 __all__ = ["distill", "distillation_loss"]

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from course_utils._system.devices import device_of
+from course_utils._system.errors import CourseError
+from course_utils._system.progress import progress_bar
 from course_utils.compression.batchnorm import Loader, calibration_batches, recalibrate
 from course_utils.compression.budgets import flops_budget, in_millions
 from course_utils.compression.model_optimizer import quietly, require_model_optimizer
 from course_utils.data.splits import ImageData
-from course_utils.devices import device_of
-from course_utils.errors import CourseError
 from course_utils.measure import accuracy, count_flops
 from course_utils.models import ResNet
-from course_utils.progress import progress_bar
 from course_utils.recipes import Recipe
 
 __all__ = ["calibration_batches", "prune", "quietly", "recalibrate", "require_model_optimizer"]

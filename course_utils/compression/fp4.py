@@ -11,13 +11,13 @@ import torch
 from scipy.optimize import LinearConstraint, milp
 from torch import Tensor, nn
 
+from course_utils._system.devices import device_of
+from course_utils._system.errors import CourseError
+from course_utils._system.progress import progress_bar
 from course_utils.compression.distillation import distillation_loss
-from course_utils.devices import device_of
-from course_utils.errors import CourseError
+from course_utils.layers.low_bit import LOW_BIT_TYPES, InputRounder, LowBit, Rounded, as_rows, convert, describe
+from course_utils.layers.number_formats import FORMATS, Packed, checked_format, round_to, stored_bytes
 from course_utils.measure import evaluating
-from course_utils.models.low_bit import LOW_BIT_TYPES, InputRounder, LowBit, Rounded, as_rows, convert, describe
-from course_utils.number_formats import FORMATS, Packed, checked_format, round_to, stored_bytes
-from course_utils.progress import progress_bar
 
 __all__ = [
     "FORMATS",

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from course_utils._system.errors import CourseError
 from course_utils.compression.budgets import flops_budget, in_millions
-from course_utils.errors import CourseError
+from course_utils.layers.factored import Factored, Rank
 from course_utils.measure import IMAGE_SHAPE, evaluating, layer_macs, weighted_layers
-from course_utils.models.factored import Factored, Rank
 
 __all__ = ["choose_ranks", "factor", "factor_layer"]
 

@@ -7,14 +7,14 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from course_utils._system.devices import device_of
+from course_utils._system.errors import CourseError
 from course_utils.compression.batchnorm import Loader, images_of
 from course_utils.compression.model_optimizer import without_quantizers
-from course_utils.devices import device_of
-from course_utils.errors import CourseError
+from course_utils.layers.folding import fold_batchnorm
+from course_utils.layers.int8 import Int8Network
+from course_utils.layers.quantized import ACTIVATION_LIMIT, WEIGHT_LIMIT, Quantizer, fake_quantize
 from course_utils.measure import evaluating, weighted_layers
-from course_utils.models.folding import fold_batchnorm
-from course_utils.models.int8 import Int8Network
-from course_utils.models.quantized import ACTIVATION_LIMIT, WEIGHT_LIMIT, Quantizer, fake_quantize
 
 __all__ = ["fake_quantize", "fold_batchnorm", "layer_inputs", "mse_amax", "to_int8"]
 

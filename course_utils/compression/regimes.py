@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from course_utils._system.errors import CourseError
+from course_utils._system.settings import checked_seed
 from course_utils.compression.criteria import Criterion, magnitude
 from course_utils.compression.sparsity import (
     apply_masks,
@@ -20,12 +22,10 @@ from course_utils.compression.sparsity import (
     sparsity_of,
 )
 from course_utils.data.protocol import Data
-from course_utils.errors import CourseError
 from course_utils.measure import weighted_layers
 from course_utils.recipes import Recipe
-from course_utils.settings import checked_seed
+from course_utils.storage.training_state import Check
 from course_utils.training import train
-from course_utils.training_state import Check
 
 __all__ = ["REGIMES", "PruningResult", "prune", "schedule"]
 

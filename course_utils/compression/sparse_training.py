@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from torch import nn
 
+from course_utils._system.errors import CourseError
 from course_utils.compression.criteria import magnitude
 from course_utils.compression.sparsity import ByLayer, apply_masks, keep_pruned, select
 from course_utils.data.splits import ImageData
-from course_utils.errors import CourseError
 from course_utils.recipes import Recipe
 from course_utils.training import TrainingResult, train
 

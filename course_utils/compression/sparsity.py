@@ -12,8 +12,8 @@ from numbers import Real
 import torch
 from torch import Tensor, nn
 
+from course_utils._system.errors import CourseError
 from course_utils.compression.channels import channel_groups, per_channel, remove_channels
-from course_utils.errors import CourseError
 from course_utils.measure import weighted_layers
 from course_utils.training import AfterStep
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from course_utils.data.cifar10_files import Records, read_records
+from course_utils._system.errors import CourseError
+from course_utils.data._readers.cifar10_files import Records, read_records
 from course_utils.data.splits import ImageData, Split
-from course_utils.errors import CourseError
 
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 VALIDATION_PER_CLASS = 500

@@ -4,15 +4,15 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from course_utils._system.errors import CourseError
+from course_utils._system.files import user_path
+from course_utils._system.settings import data_source, home_folder, located
+from course_utils.data._readers.cifar10_cache import cache_folder, cached_cifar10
+from course_utils.data._readers.cifar10_files import holds_cifar10_files
+from course_utils.data._readers.own_images import read_folder
 from course_utils.data.cifar10 import read_cifar10
-from course_utils.data.cifar10_cache import cache_folder, cached_cifar10
-from course_utils.data.cifar10_files import holds_cifar10_files
-from course_utils.data.own_images import read_folder
 from course_utils.data.shapes import draw_shapes
 from course_utils.data.splits import ImageData
-from course_utils.errors import CourseError
-from course_utils.files import user_path
-from course_utils.settings import data_source, home_folder, located
 
 
 def load_data(

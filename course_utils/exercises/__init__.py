@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from course_utils.errors import CourseError
+from course_utils._system.errors import CourseError
 from course_utils.exercises import (
     baseline,
     deployment,

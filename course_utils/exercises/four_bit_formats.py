@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from course_utils.exercises.checking import Exercise
-from course_utils.number_formats import E2M1
+from course_utils.layers.number_formats import E2M1
 
 
 def bits_per_value(row_length: int, block: int, scale_bits: int) -> float:

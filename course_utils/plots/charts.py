@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from course_utils.data.splits import ImageData
+from course_utils.lesson.scoreboard import Scoreboard
 from course_utils.plots.style import COLORS, as_png, figure, show, styled
-from course_utils.scoreboard import Scoreboard
-from course_utils.training_state import Check
+from course_utils.storage.training_state import Check
 
 # The first word found in a model's name gives its colour.
 _TECHNIQUES = {

@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from course_utils.errors import CourseError
+from course_utils._system.errors import CourseError
 from course_utils.plots import factor_diagrams, sparsity_diagrams
 from course_utils.plots.drawing import arrow, blank, box, cells, label
 from course_utils.plots.style import COLORS, figure

@@ -10,7 +10,7 @@ from PIL import Image
 from pyarrow import parquet
 
 from course_utils.data import cifar10
-from course_utils.data.cifar10_files import BINARY_BATCHES, PARQUET_FILES, PICKLED_BATCHES
+from course_utils.data._readers.cifar10_files import BINARY_BATCHES, PARQUET_FILES, PICKLED_BATCHES
 
 
 class Miniature:

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from course_utils import CourseError, OnnxModel, Recipe, load_checkpoint, measure
-from course_utils.export import onnx_bytes
 from course_utils.models import ResNet
+from course_utils.storage.export import onnx_bytes
 from studies.peers import colab_loop, group_pruner, import_peer, int8
 
 

@@ -1,0 +1,55 @@
+"""Where to compute, and in which precision."""
+
+import os
+from contextlib import AbstractContextManager
+from functools import cache
+from itertools import chain
+
+import torch
+from torch import nn
+
+from course_utils._system.errors import CourseError
+
+
+def default_device() -> torch.device:
+    """CUDA when it is present and the CPU otherwise, unless COURSE_DEVICE says which."""
+    has_cuda = torch.cuda.is_available()
+    name = os.environ.get("COURSE_DEVICE") or ("cuda" if has_cuda else "cpu")
+    if name != "cpu" and not (name == "cuda" and has_cuda):
+        raise CourseError(
+            f"COURSE_DEVICE is {name!r}, which is not available here.\n"
+            f"Unset it, or set it to {'cuda or ' if has_cuda else ''}cpu."
+        )
+    if name == "cuda":
+        _require_working_gpu()
+    return torch.device(name)
+
+
+@cache
+def _require_working_gpu() -> None:
+    """A GPU can be present, and still be full or too old for this PyTorch."""
+    try:
+        probe = torch.ones(1, 1, 3, 3, device="cuda")
+        torch.conv2d(probe, probe).item()
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).splitlines()[0]
+        raise CourseError(f"PyTorch cannot use the GPU: {cause}\nSet COURSE_DEVICE=cpu to do without it.") from error
+
+
+def repeatable_cudnn() -> AbstractContextManager[None]:
+    """Keeps cuDNN to repeatable algorithms, and stops it from rounding float32 to TF32."""
+    cudnn = torch.backends.cudnn
+    return cudnn.flags(enabled=cudnn.enabled, benchmark=False, deterministic=True, allow_tf32=False)
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
+
+
+def half_precision(device: torch.device) -> torch.dtype | None:
+    """The 16-bit type that `device` computes in natively. An emulated one is slower than float32."""
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    # PyTorch 2.10 has no public way to ask this.
+    has_bfloat16 = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+    return torch.bfloat16 if has_bfloat16 and torch.backends.cpu.get_cpu_capability() == "AVX512" else None

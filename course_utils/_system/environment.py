@@ -1,0 +1,43 @@
+"""What a result was measured on."""
+
+import os
+import platform
+import re
+import sys
+from importlib import metadata
+from pathlib import Path
+
+PROJECT = "compression-course"
+_RECORDED = (PROJECT, "torch", "torchvision", "nvidia-modelopt", "torchprofile", "onnxruntime", "numpy", "transformers")
+
+
+def installed_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def pip_command(requirement: str) -> str:
+    """Names this very Python, because start.py's users never activate its environment."""
+    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+    return f'{python} -m pip install "{requirement}"'
+
+
+def versions() -> dict[str, str | None]:
+    return {"python": platform.python_version(), **{package: installed_version(package) for package in _RECORDED}}
+
+
+def hardware() -> str:
+    import torch
+
+    from course_utils._system.devices import default_device, half_precision
+
+    device = default_device()
+    cpuinfo = Path("/proc/cpuinfo")
+    model = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
+    name = model[1] if model else platform.machine()
+    cpu = f"{name}, {os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}"
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}; {cpu}"
+    return f"{cpu} with bfloat16" if half_precision(device) else cpu

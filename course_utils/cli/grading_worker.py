@@ -1,0 +1,78 @@
+"""Runs one notebook's cells in this process, then checks what they defined. `grading` starts it."""
+
+import inspect
+import json
+import os
+import re
+import runpy
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from course_utils._system.files import write_atomically
+
+Results = dict[str, tuple[str, str]]
+_NOTE_LENGTH = 200
+
+
+def _run_cells(cells: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """A cell that fails does not stop the later ones."""
+    from IPython.core.interactiveshell import InteractiveShell
+
+    shell, notes = InteractiveShell.instance(), []
+    for number, source in enumerate(cells, 1):
+        result = shell.run_cell(source)
+        if error := result.error_before_exec or result.error_in_exec:
+            notes.append(f"code cell {number} raised {_described(error)}")
+    return shell.user_ns, notes[:3]
+
+
+def _course_checks(cells: list[str], names: dict[str, Any]) -> Results:
+    """All exercises of each lesson that the notebook has one from, so a deleted one counts as not attempted."""
+    from course_utils.exercises import BY_LESSON
+    from course_utils.exercises.checking import judge
+
+    defined = set(re.findall(r"^(?:def |check\()(\w+)", "\n".join(cells), re.MULTILINE))
+    results: Results = {}
+    for name, exercise in (item for lesson in BY_LESSON if defined & set(lesson) for item in lesson.items()):
+        verdict = judge(exercise, names[name]) if name in names else None
+        results[name] = (verdict.status, verdict.message) if verdict else ("not attempted", "")
+    return results
+
+
+def _own_checks(checks: Mapping[str, Callable[..., object]], names: dict[str, Any]) -> Results:
+    results: Results = {}
+    for name, check in checks.items():
+        try:
+            outcome = check(SimpleNamespace(**names))
+            results[name] = ("wrong", f"{name} returned False") if outcome is False else ("correct", "")
+        except NotImplementedError:
+            results[name] = ("not attempted", "")
+        except Exception as error:  # whatever an answer raises, the other checks go on
+            results[name] = ("wrong", f"{name}: {_described(error)}")
+    return results
+
+
+def _described(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def _answer(cells: list[str], checks: str | None) -> dict[str, Any]:
+    try:
+        defined = runpy.run_path(checks, run_name="checks") if checks else {}
+    except Exception as error:  # the instructor's own code
+        return {"problem": _described(error)}
+    own = {name: each for name, each in defined.items() if name.startswith("check_") and inspect.isfunction(each)}
+    names, notes = _run_cells(cells)
+    results = _own_checks(own, names) if checks else _course_checks(cells, names)
+    notes += [message for status, message in results.values() if status == "wrong"]
+    verdicts = {name: status for name, (status, _) in results.items()}
+    return {"verdicts": verdicts, "notes": [note[:_NOTE_LENGTH] for note in notes]}
+
+
+if __name__ == "__main__":
+    task, answer = map(Path, sys.argv[1:])
+    write_atomically(answer, json.dumps(_answer(**json.loads(task.read_text()))).encode())
+    os._exit(0)  # a thread that the notebook left running would keep the process alive

@@ -1,0 +1,63 @@
+"""Getting the lessons in front of a learner."""
+
+import importlib.util
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from course_utils._system.environment import pip_command
+from course_utils._system.errors import CourseError
+from course_utils._system.files import write_atomically
+from course_utils._system.settings import BUNDLED, IN_CHECKOUT, data_source, home_folder, located
+
+NOTEBOOKS = BUNDLED / "notebooks"
+
+
+def read_notebook(path: Path) -> dict[str, Any]:
+    try:
+        notebook: dict[str, Any] = json.loads(path.read_bytes())
+        for cell in notebook["cells"]:
+            cell["source"] = "".join(cell["source"])
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise CourseError(f"{path.name} is not a notebook that can be read.\nSave it again from Jupyter.") from error
+    return notebook
+
+
+def write_notebook(path: Path, notebook: dict[str, Any]) -> None:
+    """Laid out as Jupyter does, so that a change shows as a few lines."""
+    cells = [cell | {"source": cell["source"].splitlines(keepends=True)} for cell in notebook["cells"]]
+    write_atomically(path, f"{json.dumps(notebook | {'cells': cells}, indent=1, ensure_ascii=False)}\n".encode())
+
+
+def copy_lessons(folder: Path, *, student: bool = False) -> None:
+    """A `student`'s copy has no outputs, which would give the predictions away."""
+    for lesson in sorted(NOTEBOOKS.glob("*.ipynb")):
+        target = folder / lesson.name
+        if target.exists():
+            print(f"kept    {target}")
+            continue
+        notebook = read_notebook(lesson)
+        for cell in notebook["cells"]:
+            if student and cell["cell_type"] == "code":
+                cell.update(outputs=[], execution_count=None)
+        write_notebook(target, notebook)
+        print(f"copied  {target}")
+
+
+def open_lab(options: list[str]) -> int:
+    if importlib.util.find_spec("jupyterlab") is None:
+        raise CourseError(f"JupyterLab is not installed.\nRun: {pip_command('jupyterlab')}")
+    folder = NOTEBOOKS if IN_CHECKOUT else home_folder() / "notebooks"
+    if not IN_CHECKOUT:
+        copy_lessons(folder)  # work saved inside the package would be lost at the next upgrade
+    # Kernels start in the lessons' folder, where a relative path would mean something else.
+    os.environ.update(COURSE_DATA=located(data_source()), COURSE_HOME=str(home_folder().resolve()))
+    command = [sys.executable, "-m", "jupyterlab", str(folder / "00_start_here.ipynb"), *options]
+    if os.name != "nt":
+        os.execv(command[0], command)
+    signal.signal(signal.SIGINT, lambda *_: None)  # JupyterLab answers Ctrl-C itself
+    return subprocess.call(command)

@@ -1,0 +1,59 @@
+"""One folder with all that the lessons would download, for a room with no network."""
+
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from course_utils._system.errors import CourseError
+from course_utils._system.files import user_path, writable_folder, write_atomically
+from course_utils.data._readers.cifar10_cache import store
+from course_utils.data.cifar10 import read_cifar10
+from course_utils.data.sources import verified_source
+from course_utils.language.model import SMOLLM2, load_language_model
+
+_MODEL_FILES = ("*.json", "*.safetensors", "*.txt", "*.model", "LICENSE*", "README.md")
+
+
+def prepare(folder: Path, data: str, language_model: str | None) -> None:
+    """Each copy is opened once it is written. One that is there already, and sound, is kept."""
+    folder = writable_folder(folder.absolute())
+    settings = {"COURSE_DATA": "shapes" if data == "shapes" else _cifar10(folder / "cifar10", data)}
+    if language_model != "none":
+        settings["COURSE_LANGUAGE_MODEL"] = _language_model(folder, language_model or SMOLLM2)
+    print("Ready. Let every learner read this folder, and set for them:")
+    print("\n".join(f"  {name}={value}" for name, value in settings.items()))
+
+
+def _cifar10(target: Path, source: str) -> str:
+    try:
+        read_cifar10(target)
+    except CourseError:
+        store(read_cifar10(Path(verified_source("cifar10" if source == "auto" else source))), target)
+        read_cifar10(target)
+    return str(target)
+
+
+def _language_model(folder: Path, name: str) -> str:
+    source = user_path(name)
+    target = folder / source.absolute().name
+    if target.is_dir():
+        try:
+            load_language_model(target)
+            return str(target)
+        except CourseError:
+            pass  # an interrupted copy
+    if not source.is_dir():
+        try:
+            source = Path(snapshot_download(name, allow_patterns=list(_MODEL_FILES), ignore_patterns="*/*"))
+        except Exception as error:  # the Hub's client has many kinds
+            raise CourseError(
+                f"The language model {name!r} cannot be downloaded ({type(error).__name__}).\n"
+                "Check its name and your network. --language-model also takes a folder, or none."
+            ) from error
+    load_language_model(source)
+    # The weights go last, so that a copy which has them is whole.
+    files = {file for pattern in _MODEL_FILES for file in source.glob(pattern)}
+    for file in sorted(files, key=lambda file: file.suffix == ".safetensors"):
+        write_atomically(target / file.name, file.read_bytes())
+    load_language_model(target)
+    return str(target)

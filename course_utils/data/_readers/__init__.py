@@ -1,0 +1,1 @@
+"""Plumbing: from downloads, archives and users' folders to pixels. No lesson is about it."""

@@ -1,0 +1,156 @@
+"""Every usual form of CIFAR-10, read into records: one label byte, then 3,072 pixel bytes."""
+
+import io
+import pickle
+import tarfile
+import zlib
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from course_utils._system.errors import CourseError
+
+Records = NDArray[np.uint8]
+
+RECORD_BYTES = 3073
+PICKLED_BATCHES = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
+BINARY_BATCHES = tuple(f"{name}.bin" for name in PICKLED_BATCHES)
+PARQUET_FILES = ("train-00000-of-00001.parquet", "test-00000-of-00001.parquet")
+ARCHIVES = ("cifar-10-binary.tar.gz", "cifar-10-python.tar.gz")
+_FILE_SETS = (BINARY_BATCHES, PICKLED_BATCHES, PARQUET_FILES)
+_PARQUET_NAMES = " and ".join(PARQUET_FILES)
+_FORMS = (
+    "Name cifar-10-binary.tar.gz, cifar-10-python.tar.gz, a folder with the six batch files, "
+    "a folder with the two parquet files, or a folder that has a folder of images for each class."
+)
+
+
+def read_records(path: Path) -> tuple[Records, Records]:
+    """The training and test records at `path`, in the order in which they are stored."""
+    if not path.exists():
+        raise CourseError(
+            f"There is no file or folder at {path}.\nCheck the path, or use the data `cifar10`, `shapes` or `auto`."
+        )
+    if path.is_file() and not any(path.name in names for names in _FILE_SETS):
+        return _read_archive(path)
+    folder = path if path.is_dir() else path.parent
+    found = _locate(folder)
+    if len(found) == 1:
+        return _read_archive(found[0])
+    return _decode_set({file.name: _read_bytes(file) for file in found}, found[0].parent)
+
+
+def holds_cifar10_files(folder: Path) -> bool:
+    names = [name for each in (*_FILE_SETS, ARCHIVES) for name in each]
+    return any((place / name).exists() for depth in range(4) for place in _folders(folder, depth) for name in names)
+
+
+def _folders(folder: Path, depth: int) -> Iterable[Path]:
+    return folder.glob("*/" * depth) if depth else [folder]
+
+
+def _locate(folder: Path) -> list[Path]:
+    """The first complete set of files, or else an archive, in `folder` or up to three levels below it."""
+    incomplete = ""
+    for names in (*_FILE_SETS, *((archive,) for archive in ARCHIVES)):
+        hits = (hit for depth in range(4) for name in names for hit in sorted(folder.glob("*/" * depth + name)))
+        for parent in dict.fromkeys(hit.parent for hit in hits):
+            missing = [name for name in names if not (parent / name).is_file()]
+            if not missing:
+                return [parent / name for name in names]
+            incomplete = incomplete or f"{parent} holds only part of CIFAR-10: it lacks {', '.join(missing)}."
+    raise CourseError(f"{incomplete or f'{folder} holds no CIFAR-10 files.'}\n{_FORMS}")
+
+
+def _read_bytes(path: Path, count: int = -1) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(count)
+    except OSError as error:
+        raise CourseError(f"Cannot read {path}: {error.strerror}.\nCheck its permissions.") from error
+
+
+def _unreadable(path: Path, start: bytes) -> CourseError:
+    is_page = start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"<", b"{"))
+    cause = (
+        "is a server's error page, saved in place of the data" if is_page else "is cut short, damaged or not CIFAR-10"
+    )
+    return CourseError(f"{path} {cause}.\nDownload it again, or use the data `cifar10` to have that done for you.")
+
+
+def _read_archive(path: Path) -> tuple[Records, Records]:
+    """Reads the members in memory. Nothing is unpacked to disk, so their paths cannot do harm."""
+    start = _read_bytes(path, 64)
+    if start.startswith(b"PAR1"):
+        raise CourseError(f"{path} is a parquet file of another name.\nKeep both in one folder, as {_PARQUET_NAMES}.")
+    contents = {}
+    try:
+        with tarfile.open(path, "r:*") as archive:
+            for member in archive:
+                name = PurePosixPath(member.name).name
+                if name in (*BINARY_BATCHES, *PICKLED_BATCHES) and (file := archive.extractfile(member)):
+                    contents[name] = file.read()
+    except (tarfile.TarError, EOFError, OSError, zlib.error) as error:
+        raise _unreadable(path, start) from error
+    for names in (BINARY_BATCHES, PICKLED_BATCHES):
+        if all(name in contents for name in names):
+            return _decode_set({name: contents.pop(name) for name in names}, path)
+    raise CourseError(f"{path} does not hold the six CIFAR-10 batch files.\n{_FORMS}")
+
+
+def _decode_set(contents: dict[str, bytes], place: Path) -> tuple[Records, Records]:
+    """In every set of files, the last holds the test images."""
+    parts = []
+    for name, content in contents.items():
+        decode = {".bin": _decode_binary, ".parquet": _decode_parquet, "": _decode_pickle}[Path(name).suffix]
+        try:
+            parts.append(decode(content))
+        except (ValueError, TypeError, LookupError, OSError, EOFError, pickle.UnpicklingError) as error:
+            raise _unreadable(place / name, content[:64]) from error
+    return np.concatenate(parts[:-1]), parts[-1]
+
+
+def _decode_binary(content: bytes) -> Records:
+    return np.frombuffer(content, np.uint8).reshape(-1, RECORD_BYTES)
+
+
+def _as_records(labels: Any, pixels: Any) -> Records:
+    records = np.empty((len(labels), RECORD_BYTES), np.uint8)
+    records[:, 0] = np.asarray(labels)
+    records[:, 1:] = pixels
+    return records
+
+
+def _decode_parquet(content: bytes) -> Records:
+    from pyarrow import parquet  # only this form needs it
+
+    table = parquet.ParquetFile(io.BytesIO(content)).read(columns=["img", "label"], use_threads=False)
+    pictures = (Image.open(io.BytesIO(cell["bytes"])).convert("RGB") for cell in table["img"].to_pylist())
+    return _as_records(
+        table["label"].to_pylist(), [np.asarray(image).transpose(2, 0, 1).flatten() for image in pictures]
+    )
+
+
+def _dtype(code: str, align: int = 0, copy: int = 0) -> np.dtype[Any]:
+    """Python 2 wrote these flags as integers, which NumPy is ceasing to accept."""
+    return np.dtype(code, bool(align), bool(copy))
+
+
+class _ArraysOnlyUnpickler(pickle.Unpickler):
+    """A pickle can name any function to call. CIFAR-10 needs only NumPy's array constructors."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        allowed = {"_reconstruct": np.empty(0).__reduce__()[0], "ndarray": np.ndarray, "dtype": _dtype}
+        if module.split(".")[0] == "numpy" and name in allowed:
+            return allowed[name]
+        raise pickle.UnpicklingError(f"{module}.{name} has no place in a CIFAR-10 batch")
+
+
+def _decode_pickle(content: bytes) -> Records:
+    batch = _ArraysOnlyUnpickler(io.BytesIO(content), encoding="latin1").load()
+    batch = {key.decode() if isinstance(key, bytes) else key: value for key, value in dict(batch).items()}
+    return _as_records(batch["labels"], batch["data"])

@@ -1,0 +1,1 @@
+"""The command `run`: its inputs, its steps, its folder and its report."""

@@ -1,0 +1,41 @@
+"""The means and deviations that a network expects its pixels to be normalised with."""
+
+import math
+from collections.abc import Sequence
+
+from course_utils._system.errors import CourseError
+from course_utils.data.splits import ImageData
+
+Normalization = tuple[Sequence[float], Sequence[float]]
+
+NORMALIZATIONS: dict[str, Normalization] = {
+    "imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    "half": ((0.5,) * 3, (0.5,) * 3),
+    "none": ((0.0,) * 3, (1.0,) * 3),
+}
+
+
+def chosen_normalization(choice: str | Normalization | None, data: ImageData) -> Normalization:
+    if choice is None and data.normalization:
+        return data.normalization
+    if choice is None or choice == "data":
+        pixels = (
+            data.train.head(max(1, 2**22 // math.prod(data.image_shape[1:]))).images.transpose(0, 1).flatten(1) / 255
+        )
+        # Rounded, so that another processor's sums resume the same run.
+        mean, std = (
+            each.double().round(decimals=4).tolist() for each in (pixels.mean(1), pixels.std(1).clamp(min=0.01))
+        )
+        return mean, std
+    if isinstance(choice, str) and choice in NORMALIZATIONS:
+        return NORMALIZATIONS[choice]
+    try:
+        values = [float(each) for each in (choice.split(",") if isinstance(choice, str) else (*choice[0], *choice[1]))]
+    except (ValueError, TypeError, LookupError):
+        values = []
+    if len(values) != 6 or not all(map(math.isfinite, values)) or min(values[3:]) <= 0:
+        raise CourseError(
+            f"The normalisation {choice!r} cannot be used.\n"
+            f"Choose data, {', '.join(NORMALIZATIONS)}, or give three means and three deviations, with commas."
+        )
+    return values[:3], values[3:]

@@ -1,0 +1,78 @@
+"""A state dict that the user brings, from a file or from the Hugging Face hub."""
+
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load
+from torch import Tensor, nn
+
+from course_utils._system.errors import CourseError
+from course_utils._system.files import user_path
+
+Weights = str | Path | Mapping[str, Tensor]
+
+_WRAPPERS = ("module.", "_orig_mod.")  # DataParallel and torch.compile
+
+
+def read_weights(weights: Weights) -> dict[str, Tensor]:
+    """From a state dict, a safetensors or torch.save file, or "hf:OWNER/MODEL"."""
+    stored = weights if isinstance(weights, Mapping) else _read(weights)
+    for key in ("state_dict", "model_state_dict", "model", "net"):  # a training script's checkpoint
+        if isinstance(stored, Mapping) and isinstance(stored.get(key), Mapping):
+            stored = stored[key]
+    if not (isinstance(stored, Mapping) and stored and all(isinstance(each, Tensor) for each in stored.values())):
+        raise CourseError("The weights are not a state dict.\nSave them with torch.save(model.state_dict(), path).")
+    tensors = dict(stored)
+    while wrapper := next((each for each in _WRAPPERS if all(name.startswith(each) for name in tensors)), None):
+        tensors = {name.removeprefix(wrapper): tensor for name, tensor in tensors.items()}
+    if broken := [name for name, tensor in tensors.items() if tensor.isnan().any()]:
+        raise CourseError(f"The weights hold NaN, in {broken[0]}.\nUse an earlier checkpoint of that training.")
+    return tensors
+
+
+def _read(weights: str | Path) -> object:
+    path = _downloaded(str(weights).removeprefix("hf:")) if str(weights).startswith("hf:") else user_path(weights)
+    if not path.is_file():
+        raise CourseError(f"There is no file of weights at {path}.\nCheck the path, or name a model as hf:OWNER/MODEL.")
+    with path.open("rb") as file:
+        is_safetensors = file.read(9)[8:] == b"{"
+    try:
+        return load(path.read_bytes()) if is_safetensors else torch.load(path, "cpu", weights_only=True)
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, OSError) as error:
+        raise CourseError(
+            f"{path} is damaged, or holds more than tensors, such as a whole pickled model.\n"
+            "Save it with torch.save(model.state_dict(), path), or as safetensors."
+        ) from error
+
+
+def _downloaded(repository: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repository, "model.safetensors"))
+    except Exception as error:  # the hub's errors and its HTTP library's share no narrower class
+        raise CourseError(
+            f"{repository}'s model.safetensors could not be downloaded ({type(error).__name__}).\n"
+            "Check the name and the network, or download the file elsewhere and name its path."
+        ) from error
+
+
+def load_weights(network: nn.Module, tensors: Mapping[str, Tensor]) -> bool:
+    """Whether all fitted. If only the last layer has another number of classes, it keeps its new weights."""
+    wanted = network.state_dict()
+    head = [name for name, layer in network.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)][-1:]
+    missing = [name for name in wanted if name not in tensors and not name.endswith("num_batches_tracked")]
+    extra = [name for name in tensors if name not in wanted]
+    misfits = [name for name in wanted if name in tensors and tensors[name].shape != wanted[name].shape]
+    wrong = [n for n in misfits if n.rpartition(".")[0] not in head or tensors[n].shape[1:] != wanted[n].shape[1:]]
+    causes = {"lack": missing, "have no place for": extra, "have another shape for": wrong}
+    if found := [f"{verb} {names[0]} ({len(names)} in all)" for verb, names in causes.items() if names]:
+        raise CourseError(
+            f"The weights do not fit the network: they {', and '.join(found)}.\n"
+            "Name the architecture that they were trained in."
+        )
+    network.load_state_dict({name: each for name, each in tensors.items() if name not in misfits}, strict=False)
+    return not misfits

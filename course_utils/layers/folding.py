@@ -1,0 +1,68 @@
+"""Reading a network's forward pass as a graph, and merging each BatchNorm into the convolution before it."""
+
+import copy
+from collections import Counter
+from typing import Any
+
+from torch import fx, nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
+
+from course_utils._system.errors import CourseError
+
+
+class _Tracer(fx.Tracer):
+    """Remembers the innermost layer that it could not follow, and takes it as one step next time."""
+
+    def __init__(self, opaque: list[nn.Module]) -> None:
+        super().__init__()
+        self.opaque = opaque
+        self.failed: nn.Module | None = None
+
+    def is_leaf_module(self, layer: nn.Module, name: str) -> bool:
+        return layer in self.opaque or super().is_leaf_module(layer, name)
+
+    def call_module(self, layer: nn.Module, *arguments: Any) -> Any:
+        try:
+            return super().call_module(layer, *arguments)
+        except Exception:
+            self.failed = layer if self.failed is None else self.failed
+            raise
+
+
+def trace(model: nn.Module) -> fx.GraphModule:
+    """The same layers, with the forward pass as a list of steps that can be edited."""
+    opaque: list[nn.Module] = []
+    while True:
+        tracer = _Tracer(opaque)
+        try:
+            return fx.GraphModule(model, tracer.trace(model))
+        except Exception as error:  # tracing runs the user's own forward pass
+            if tracer.failed is None or tracer.failed in opaque:
+                raise CourseError(
+                    f"The model's forward pass cannot be traced: {str(error).partition(chr(10))[0]}\n"
+                    "Rewrite it so that its steps do not depend on a tensor's values or length."
+                ) from error
+            opaque.append(tracer.failed)
+
+
+def layer_at(graph: fx.GraphModule, node: fx.Node) -> nn.Module | None:
+    """The layer that this step calls, if it calls one."""
+    return graph.get_submodule(str(node.target)) if node.op == "call_module" else None
+
+
+def fold_batchnorm(model: nn.Module) -> nn.Module:
+    """A copy for evaluation, with the same outputs. Each folded BatchNorm becomes an `nn.Identity`."""
+    model = copy.deepcopy(model).eval()
+    graph = trace(model)
+    calls = Counter(node.target for node in graph.graph.nodes if node.op == "call_module")
+    for node in graph.graph.nodes:
+        norm = layer_at(graph, node)
+        if not isinstance(norm, nn.BatchNorm2d) or norm.running_var is None:
+            continue
+        (source,) = node.all_input_nodes
+        conv = layer_at(graph, source)
+        # A convolution whose output, or whose weights, serve something else too must stay as it is.
+        if isinstance(conv, nn.Conv2d) and len(source.users) == calls[source.target] == calls[node.target] == 1:
+            model.set_submodule(source.target, fuse_conv_bn_eval(conv, norm))
+            model.set_submodule(node.target, nn.Identity())
+    return model.eval()

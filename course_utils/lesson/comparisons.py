@@ -1,0 +1,66 @@
+"""Reading a study's rows: picking an arm, and telling a real gap from the spread between seeds."""
+
+import math
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from scipy import stats
+
+from course_utils._system.errors import CourseError
+from course_utils.lesson.tables import Table
+
+
+def per_seed(rows: Iterable[Mapping[str, Any]], figure: str = "test_accuracy", **settings: Any) -> list[Any]:
+    """The `figure` of the runs that have these `settings`, in the order of their seeds."""
+    chosen = [row for row in rows if all(row["settings"].get(name) == value for name, value in settings.items())]
+    seeds = [row["settings"]["seed"] for row in chosen]
+    if not chosen or len(set(seeds)) < len(seeds):
+        cause = "Several runs with one seed have" if chosen else "No run has"
+        raise CourseError(f'{cause} the settings {settings}.\nLook at a row\'s "settings", and name one arm by them.')
+    return [row[figure] for row in sorted(chosen, key=lambda row: row["settings"]["seed"])]
+
+
+@dataclass(frozen=True)
+class Gap:
+    """A difference of means, and the half-width of its 95% interval. One seed gives an infinite margin."""
+
+    mean: float
+    margin: float
+
+    def verdict(self, within: float | None = None) -> str:
+        """On the claim that the gap is above zero, or that it is `within` so much of zero."""
+        low, high = self.mean - self.margin, self.mean + self.margin
+        if within is None:
+            held, failed = low > 0, high < 0
+        else:
+            held, failed = -within < low and high < within, low > within or high < -within
+        return "held here" if held else "did not hold" if failed else "too close to call"
+
+    def __str__(self) -> str:
+        return f"{self.mean:+.2f} ± {self.margin:.2f}" if math.isfinite(self.margin) else f"{self.mean:+.2f} (one seed)"
+
+
+def gap(first: Sequence[float], second: Sequence[float]) -> Gap:
+    """How far the mean of `first` lies above that of `second`, with Welch's interval."""
+    difference = statistics.fmean(first) - statistics.fmean(second)
+    if min(len(first), len(second)) < 2:
+        return Gap(difference, math.inf)
+    variances = [statistics.variance(each) / len(each) for each in (first, second)]
+    if not any(variances):
+        return Gap(difference, 0.0)
+    freedom = sum(variances) ** 2 / (variances[0] ** 2 / (len(first) - 1) + variances[1] ** 2 / (len(second) - 1))
+    return Gap(difference, float(stats.t.ppf(0.975, freedom)) * math.sqrt(sum(variances)))
+
+
+def summary(
+    caption: str, arms: Mapping[str, Sequence[float]], more: Mapping[str, Sequence[object]] | None = None
+) -> Table:
+    """Each arm's mean test accuracy and its range. `more` adds columns, each with one cell for each arm."""
+    more = more or {}
+    rows = [
+        (name, len(each), f"{statistics.fmean(each):.2f}%", f"{min(each):.2f} to {max(each):.2f}", *cells)
+        for (name, each), *cells in zip(arms.items(), *more.values(), strict=True)
+    ]
+    return Table(caption, ["arm", "seeds", "mean test accuracy", "range over seeds", *more], rows)

@@ -1,0 +1,137 @@
+"""The same measurements for every model, side by side."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import nn
+
+from course_utils import measure
+from course_utils._system.errors import CourseError
+from course_utils._system.runtime import OnnxModel
+from course_utils.data.splits import ImageData
+from course_utils.lesson.tables import Table
+
+LESSON_BATCH = 64  # at batch 1, PyTorch's own overhead hides most of a small model's arithmetic
+
+
+@dataclass(frozen=True)
+class Score:
+    """One model's figures. `seconds` is the time spent making it, where that is known."""
+
+    name: str
+    test_accuracy: float
+    parameters: int
+    nonzero_weights: int
+    flops: int
+    bytes: int
+    latency_ms: float
+    seconds: float | None
+
+
+@dataclass(frozen=True)
+class Scoreboard:
+    """`board["baseline"]` is one model's `Score`. `method` says how bytes and latency were measured."""
+
+    dataset: str
+    test_images: int
+    method: str
+    scores: tuple[Score, ...]
+
+    def __getitem__(self, name: str) -> Score:
+        return {score.name: score for score in self.scores}[name]
+
+    def interval(self, score: Score) -> tuple[float, float]:
+        return measure.accuracy_interval(score.test_accuracy, self.test_images)
+
+    def table(self) -> Table:
+        header = (
+            "model",
+            "test accuracy",
+            "95% interval",
+            "parameters",
+            "non-zero weights",
+            "FLOPs",
+            "KiB",
+            "ms",
+            "made in",
+        )
+        rows = [
+            (
+                score.name,
+                f"{score.test_accuracy:.2f}%",
+                "{:.1f} to {:.1f}".format(*self.interval(score)),
+                f"{score.parameters:,}",
+                f"{score.nonzero_weights:,}",
+                f"{score.flops / 1e6:.1f}M",
+                f"{score.bytes / 1024:,.0f}",
+                f"{score.latency_ms:.2f}",
+                "" if score.seconds is None else duration(score.seconds),
+            )
+            for score in self.scores
+        ]
+        return Table(f"{self.dataset}, {self.test_images:,} test images. {self.method}", header, rows)
+
+    def __repr__(self) -> str:
+        return repr(self.table())
+
+    def _repr_html_(self) -> str:
+        return self.table()._repr_html_()
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 300 else f"{seconds / 60:.0f} min"
+
+
+def score_models(
+    models: Mapping[str, nn.Module], data: ImageData, seconds: Mapping[str, float] | None = None
+) -> Scoreboard:
+    """Measure `models` on the test set. Call it to report, after every choice has been made."""
+    times = measure.latencies(models, batch_size=LESSON_BATCH, image_shape=data.image_shape)
+    sizes = {name: measure.count_bytes(model) for name, model in models.items()}
+    method = f"KiB: the stored tensors. ms: a batch of {LESSON_BATCH} in PyTorch on one CPU thread (median)."
+    return _scoreboard(models, models, data, sizes, times, seconds or {}, method)
+
+
+def score_files(
+    files: Mapping[str, str | Path | bytes],
+    models: Mapping[str, nn.Module],
+    data: ImageData,
+    seconds: Mapping[str, float] | None = None,
+    *,
+    batch_size: int = LESSON_BATCH,
+) -> Scoreboard:
+    """Measure ONNX `files` in ONNX Runtime. The `models` that they came from give the parameters and FLOPs."""
+    if missing := [name for name in files if name not in models]:
+        raise CourseError(f"There is no model for the file {missing[0]!r}.\nGive `models` the same names as `files`.")
+    running = {name: OnnxModel(file) for name, file in files.items()}
+    repeats = max(15, 200 // batch_size)
+    times = measure.latencies(running, batch_size=batch_size, repeats=repeats, image_shape=data.image_shape)
+    sizes = {name: file.bytes for name, file in running.items()}
+    method = f"Measured on the ONNX files. ms: a batch of {batch_size} in ONNX Runtime on one CPU thread (median)."
+    return _scoreboard(running, models, data, sizes, times, seconds or {}, method)
+
+
+def _scoreboard(
+    running: Mapping[str, nn.Module],
+    models: Mapping[str, nn.Module],
+    data: ImageData,
+    sizes: Mapping[str, int],
+    times: Mapping[str, measure.Latency],
+    seconds: Mapping[str, float],
+    method: str,
+) -> Scoreboard:
+    scores = tuple(
+        Score(
+            name=name,
+            test_accuracy=measure.accuracy(running[name], data.test),
+            parameters=measure.count_parameters(models[name]),
+            nonzero_weights=measure.count_nonzero_weights(models[name]),
+            flops=measure.count_flops(models[name], data.image_shape),
+            bytes=sizes[name],
+            latency_ms=times[name].median,
+            seconds=seconds.get(name),
+        )
+        for name in running
+    )
+    return Scoreboard(data.name, len(data.test), method, scores)

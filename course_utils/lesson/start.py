@@ -1,0 +1,161 @@
+"""What every lesson starts with: its settings, its data, and the checkpoints that it builds on."""
+
+import importlib
+import inspect
+import os
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from course_utils._system.allocator import keep_freed_memory
+from course_utils._system.devices import default_device
+from course_utils._system.errors import CourseError
+from course_utils._system.files import writable_folder, write_atomically
+from course_utils._system.notices import hide_known_notices
+from course_utils.data import ImageData, load_data
+from course_utils.data.sources import require_built_in
+from course_utils.language.model import TINY, LanguageModel, load_language_model
+from course_utils.language.text import TextData, load_text, read_text
+from course_utils.profiles import Profile, Settings, read_settings
+from course_utils.recipes import Recipe
+from course_utils.storage.checkpoints import SUFFIX, Checkpoint, load_checkpoint, save_checkpoint
+
+_MADE_IN = {"baseline": "01", "subnet": "02", "pruned": "03"}
+_CURVE_POINTS = 6
+DRIVE = Path("/content/drive")
+
+
+@dataclass(frozen=True)
+class Lesson:
+    data: ImageData
+    profile: Profile
+    seed: int
+    device: torch.device
+    folder: Path
+    """Where the learner's results for this data set are kept."""
+    use_my_results: bool
+
+    def load(self, name: str) -> Checkpoint:
+        """The shipped checkpoint `name`, or the learner's own with `use_my_results`. Prints which."""
+        path = self.folder / f"{name}{SUFFIX}"
+        if self.use_my_results and not path.exists():
+            step = f"Run lesson {_MADE_IN[name]}" if name in _MADE_IN else "Save one"
+            raise CourseError(
+                f"You have no {name!r} of your own for {self.data.name} yet.\n"
+                f"{step} first, or set USE_MY_RESULTS = False."
+            )
+        checkpoint = load_checkpoint(path if self.use_my_results else name, self.data.name)
+        print(f"Starting from {'your own' if self.use_my_results else 'the shipped'} {name!r} for {self.data.name}.")
+        return checkpoint
+
+    def save(self, name: str, model: nn.Module, recipe: Recipe | None = None, **record: Any) -> None:
+        """Keep `model` as the learner's own `name`, for later lessons. An earlier one moves to `earlier/`."""
+        path = self.folder / f"{name}{SUFFIX}"
+        before = path.read_bytes() if path.exists() else None
+        if before is not None:
+            stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(path.stat().st_mtime))
+            write_atomically(self.folder / "earlier" / f"{name}-{stamp}{SUFFIX}", before)
+        save_checkpoint(model, path, self.data, recipe=recipe, record={"seed": self.seed, **record})
+        aside = "" if before is None else " The one before it is in the folder `earlier` there."
+        print(f"Saved as your own {name!r}, under COURSE_HOME in lessons/{self.data.name}.{aside}")
+
+    def shorten(self, recipe: Recipe, runs: int = 1) -> Recipe:
+        """`recipe`, cut so that `runs` runs of it fit a lesson's time, with enough checks to draw a curve.
+
+        A recipe that is cut uses plain SGD, which is the optimizer that the lessons explain.
+        """
+        epochs = min(recipe.epochs, round(self.profile.lesson_epochs / runs, 3))
+        check_every = min(recipe.check_every, round(epochs / _CURVE_POINTS, 3))
+        muon_rate = recipe.muon_rate if epochs == recipe.epochs else 0.0
+        return replace(recipe, epochs=epochs, check_every=check_every, muon_rate=muon_rate)
+
+
+def start_lesson(
+    *,
+    profile: str | None = None,
+    data: str | Path | None = None,
+    seed: int | None = None,
+    home: str | Path | None = None,
+    use_my_results: bool = False,
+) -> Lesson:
+    """Load the data and say what the lesson runs on. None means the environment variable, else the default."""
+    settings = _settings(profile, data, seed, home)
+    require_built_in(settings.data)
+    device = default_device()
+    lessons = writable_folder(settings.home / "lessons")
+    train, _, test = settings.profile.images
+    # A lesson scores on validation data dozens of times, so it uses the smaller sample throughout.
+    loaded = load_data(settings.data, images=(train, settings.profile.scan_images, test), home=settings.home)
+    _begin(settings, loaded, device)
+    return Lesson(
+        loaded, settings.profile, settings.seed, device, writable_folder(lessons / loaded.name), use_my_results
+    )
+
+
+@dataclass(frozen=True)
+class LanguageLesson:
+    model_name: str
+    model: LanguageModel = field(repr=False)
+    tokenizer: Any = field(repr=False)
+    text: TextData
+    profile: Profile
+    seed: int
+    device: torch.device
+    folder: Path
+
+
+def start_language_lesson(
+    *,
+    profile: str | None = None,
+    model: str | Path | None = None,
+    text: str | Path | None = None,
+    seed: int | None = None,
+    home: str | Path | None = None,
+) -> LanguageLesson:
+    """Like `start_lesson`, with a language model and a text in place of images."""
+    settings = _settings(profile, None, seed, home)
+    device, folder = default_device(), writable_folder(settings.home / "lessons" / "language")
+    if text is not None:
+        read_text(text)  # a wrong path should not have to wait for a download
+    default = settings.profile.language_model
+    source = str(model or (default != TINY and os.environ.get("COURSE_LANGUAGE_MODEL")) or default)
+    network, tokenizer = load_language_model(source)
+    name = Path(source).name
+    loaded = load_text(tokenizer, text)
+    _begin(settings, f"{loaded}\nmodel {name}", device)
+    return LanguageLesson(name, network, tokenizer, loaded, settings.profile, settings.seed, device, folder)
+
+
+def _settings(profile: str | None, data: str | Path | None, seed: int | None, home: str | Path | None) -> Settings:
+    hide_known_notices()
+    keep_freed_memory()
+    if (home or os.environ.get("COURSE_HOME")) == "drive":
+        home = _on_google_drive()
+    return read_settings(profile=profile, data=data, seed=seed, home=home)
+
+
+def _begin(settings: Settings, subject: object, device: torch.device) -> None:
+    torch.manual_seed(settings.seed)
+    torch.backends.cudnn.allow_tf32 = False  # lessons check hand-written results to float32's precision
+    print(f"{subject}\nprofile {settings.profile.name}, seed {settings.seed}, device {device}")
+
+
+def _on_google_drive() -> Path:
+    try:
+        drive = importlib.import_module("google.colab.drive")
+    except ImportError as error:
+        raise CourseError('HOME = "drive" works only on Colab.\nSet HOME to None, or to a folder.') from error
+    if not (DRIVE / "MyDrive").is_dir():
+        drive.mount(str(DRIVE))
+    return DRIVE / "MyDrive" / "compression-course-work"
+
+
+def show_source(code: Any) -> None:
+    """Show the source of a function or class in a notebook."""
+    from IPython.display import Markdown, display
+
+    display(Markdown(f"```python\n{inspect.getsource(code)}```"))

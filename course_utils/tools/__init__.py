@@ -1,1 +1,0 @@
-"""Set-up chores behind the commands. Lessons never import them."""

@@ -1,0 +1,122 @@
+import os
+import subprocess
+import sys
+import threading
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+import torch
+
+from course_utils import CourseError, Recipe, language, measure
+from course_utils.compression import criteria, fp4, regimes
+from course_utils.compression.distillation import distill
+from course_utils.language.model import SMOLLM2
+
+RECIPE = Recipe(epochs=1, learning_rate=3e-3, batch_size=4, adamw=True, mixed_precision=False)
+
+
+@pytest.fixture(scope="module")
+def tiny():
+    model, tokenizer = language.load_language_model("tiny")
+    return model, tokenizer, language.load_text(tokenizer, window=32).subset(train=48, validation=4, test=5)
+
+
+def test_perplexity_is_that_of_transformers_own_loss(tiny):
+    model, _, text = tiny
+    whole = torch.cat([text.test.tokens, text.test.labels[:, -1:]], dim=1).to(model.network.device)
+    expected = model.network(whole, labels=whole).loss.exp().item()
+    assert language.perplexity(model, text.test) == pytest.approx(expected, rel=1e-5)
+
+
+def test_continuing_a_text_is_greedy_generation(tiny):
+    model, tokenizer, _ = tiny
+    prompt = tokenizer("The", add_special_tokens=False, return_tensors="pt").to(model.network.device)
+    expected = model.network.generate(**prompt, max_new_tokens=6, do_sample=False, eos_token_id=None)[0, 3:]
+    assert language.continue_text(model, tokenizer, "The", 6) == tokenizer.decode(expected)
+    with pytest.raises(CourseError, match="prompt is empty"):
+        language.continue_text(model, tokenizer, "")
+
+
+@pytest.mark.parametrize("format", fp4.FORMATS)
+def test_a_packed_file_loads_to_the_same_perplexity_and_holds_the_tied_embedding_once(tiny, tmp_path, format):
+    model, _, text = tiny
+    packed = fp4.pack(fp4.quantize(model, format))
+    language.save_packed(packed, tmp_path / "model")
+    loaded = language.load_packed(tmp_path / "model")
+    assert language.perplexity(loaded, text.test) == language.perplexity(packed, text.test)
+    assert loaded.network.lm_head.stored is loaded.network.model.embed_tokens.stored
+    assert measure.count_parameters(loaded) == measure.count_parameters(model)
+    assert 0 < (tmp_path / "model").stat().st_size - measure.count_bytes(packed) < 16_000
+
+
+def test_only_a_packed_model_is_saved(tiny, tmp_path):
+    for model in (tiny[0], fp4.quantize(tiny[0])):
+        with pytest.raises(CourseError, match="not a packed language model"):
+            language.save_packed(model, tmp_path / "model")
+
+
+def test_distilling_a_packed_model_trains_its_norms_alone_and_ignores_the_labels(tiny):
+    model, _, text = tiny
+    packed = fp4.pack(fp4.quantize(model))
+    other_labels = replace(text, train=replace(text.train, labels=0 * text.train.labels))
+    first, second = (
+        distill(packed, model, each, RECIPE, temperature=1, label_weight=0) for each in (text, other_labels)
+    )
+    before, after = packed.state_dict(), first.model.state_dict()
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {name for name in before if "norm" in name}
+    assert first.history == second.history
+
+
+@pytest.mark.parametrize("criterion", [criteria.magnitude, criteria.taylor])
+def test_the_pruning_regimes_work_on_text(tiny, criterion):
+    model, _, text = tiny
+    result = regimes.prune(model, text, 0.5, RECIPE, rounds=2, criterion=criterion, skip="network.lm_head")
+    assert result.sparsity == 0.5 and result.model.network.lm_head.weight.all()
+    assert all(not result.model.get_submodule(name).weight[~mask].any() for name, mask in result.masks.items())
+    assert result.validation_accuracy == pytest.approx(100 / language.perplexity(result.model, text.validation))
+    assert language.perplexity(result.model, text.test) < language.perplexity(model, text.test)
+
+
+def test_a_model_loads_from_a_folder(tiny, tmp_path):
+    model, tokenizer, text = tiny
+    model.network.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    loaded, _ = language.load_language_model(tmp_path)
+    assert language.perplexity(loaded, text.test) == pytest.approx(language.perplexity(model, text.test))
+
+
+def test_a_model_that_cannot_be_downloaded_says_what_to_do(tmp_path):
+    class Missing(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_error(404)
+
+        do_GET = do_HEAD
+
+    with HTTPServer(("127.0.0.1", 0), Missing) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": str(tmp_path)}
+        program = "from course_utils.language import *; load_language_model('nobody/nothing')"
+        done = subprocess.run([sys.executable, "-c", program], env=os.environ | hub, capture_output=True, text=True)
+        server.shutdown()
+    assert "CourseError: The language model 'nobody/nothing' cannot be downloaded" in done.stderr
+    assert "name a folder that holds a copy" in done.stderr
+
+
+def test_the_real_model_packs_three_times_smaller_and_still_reads(tmp_path):
+    """The one test that uses the Hub."""
+    try:
+        model, tokenizer = language.load_language_model(SMOLLM2)
+    except CourseError as error:
+        if not isinstance(error.__cause__, OSError):
+            raise
+        pytest.skip(f"offline: {error}")
+    test = language.load_text(tokenizer).test.head(2)
+    formats = {name: "int8" if "embed" in name else "nvfp4" for name in fp4.layers(model)}
+    packed = fp4.pack(fp4.quantize(model, formats))
+    language.save_packed(packed, tmp_path / "model")
+    original, after = (language.perplexity(each, test) for each in (model, packed))
+    assert original < after < 1.4 * original < 60
+    assert language.perplexity(language.load_packed(tmp_path / "model"), test) == after
+    assert 2 * measure.count_parameters(model) / (tmp_path / "model").stat().st_size > 3
