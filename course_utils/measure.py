@@ -8,13 +8,17 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.modules.conv import _ConvNd
+from torch.overrides import TorchFunctionMode
 
 from course_utils._system.devices import device_of, repeatable_cudnn
 from course_utils._system.errors import CourseError
+from course_utils._system.hooks import watching
 from course_utils._system.runtime import OnnxModel
 from course_utils.data.protocol import Examples
 from course_utils.layers.number_formats import Packed
@@ -90,15 +94,17 @@ def weighted_layers(model: nn.Module) -> dict[str, nn.Conv2d | nn.Linear]:
 
 
 def count_parameters(model: nn.Module) -> int:
+    """All learned values. A packed weight counts as the values that it holds, and a shared one counts once."""
     packed = sum(each.shape.numel() for each in model.modules() if isinstance(each, Packed))
     return packed + sum(parameter.numel() for parameter in model.parameters())
 
 
 def count_nonzero_weights(model: nn.Module) -> int:
-    """In convolutions and linear layers. Biases and BatchNorm are left out."""
-    layers = weighted_layers(model).values()
+    """In convolutions, linear layers and attention's projections. Biases and BatchNorm are left out."""
+    layers = [layer for layer in model.modules() if isinstance(layer, _ConvNd | nn.Linear)]
     weights = (layer.rounded_weight() if isinstance(layer, QuantizedWeights) else layer.weight for layer in layers)
-    return sum(int(weight.count_nonzero()) for weight in weights)
+    projections = (weight for name, weight in model.named_parameters() if name.endswith("_proj_weight"))
+    return sum(int(weight.count_nonzero()) for each in (weights, projections) for weight in each)
 
 
 def count_bytes(model: nn.Module) -> int:
@@ -114,26 +120,41 @@ def distinct_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {name: tensor.detach() for tensor, name in first.items()}
 
 
+class _WeightProducts(TorchFunctionMode):
+    """Counts multiply-accumulates by the functions that run, since some layers use weights without calling a layer."""
+
+    macs = 0
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output, name = function(*args, **kwargs or {}), getattr(function, "__name__", "")
+        given = dict(zip(("input", "weight"), args, strict=False)) | (kwargs or {})
+        if name in ("linear", "conv1d", "conv2d", "conv3d"):  # each output value uses one whole filter
+            self.macs += output.numel() * given["weight"][0].numel()
+        elif name.startswith("conv_transpose"):  # here it is each input value
+            self.macs += given["input"].numel() * given["weight"][0].numel()
+        elif name == "multi_head_attention_forward":  # it projects the queries, keys, values and its output
+            self.macs += sum(each.numel() for each in (*args[:3], output[0])) * output[0].shape[-1]
+        return output
+
+    def take(self, *_: object) -> int:
+        macs, self.macs = self.macs, 0
+        return macs
+
+
 def layer_macs(model: nn.Module, image_shape: tuple[int, ...] = IMAGE_SHAPE) -> dict[str, int]:
-    """Each layer's multiply-accumulates for one image."""
-    layers = weighted_layers(model)
-    macs = dict.fromkeys(layers, 0)
-
-    def count(name: str, layer: nn.Conv2d | nn.Linear, _inputs: object, output: Tensor) -> None:
-        macs[name] += output.numel() * layer.weight[0].numel()  # each output value uses one whole filter
-
-    hooks = [layer.register_forward_hook(partial(count, name)) for name, layer in layers.items()]
-    try:
-        with evaluating(model):
-            model(torch.zeros(1, *image_shape, device=device_of(model)))
-    finally:
-        for hook in hooks:
-            hook.remove()
-    return macs
+    """Each layer's multiply-accumulates with weights, for one image."""
+    weighted, products = weighted_layers(model), _WeightProducts()
+    layers = {name: layer for name, layer in model.named_modules() if name in weighted or list(layer.parameters())}
+    with watching(layers, products.take) as macs, evaluating(model), products:
+        model(torch.zeros(1, *image_shape, device=device_of(model)))
+    return {name: sum(calls) for name, calls in macs.items() if name in weighted or any(calls)}
 
 
 def count_flops(model: nn.Module, image_shape: tuple[int, ...] = IMAGE_SHAPE) -> int:
-    """Twice the multiply-accumulates of convolutions and linear layers, for one image."""
+    """Twice the multiply-accumulates of convolutions and linear maps, for one image.
+
+    Attention's projections count. Its products of queries, keys and values have no weights, and do not.
+    """
     return 2 * sum(layer_macs(model, image_shape).values())
 
 

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 
 from course_utils._system.devices import default_device, half_precision, repeatable_cudnn
 from course_utils._system.errors import CourseError
+from course_utils._system.files import user_path
 from course_utils._system.progress import progress_bar
+from course_utils._system.randomness import seeded
 from course_utils._system.settings import checked_seed
 from course_utils.data.protocol import Data, Examples
 from course_utils.measure import accuracy, cross_entropy
@@ -75,14 +77,14 @@ def train(
     run = fingerprint(model, data, recipe, seed, loss) if resume_file else ""
     loss = loss or _cross_entropy(recipe.label_smoothing)
     if resume_file:
-        state.resume(Path(resume_file), run)
+        state.resume(user_path(resume_file), run)
 
     on_device = type(data.train)(*(tensor.to(device) for tensor in vars(data.train).values()))
     losses: list[float] = []
     images_seen = state.history[-1].images_seen if state.history else 0
     started = time.perf_counter() - state.seconds
-    own_randomness = torch.random.fork_rng([device] if device.type == "cuda" else [])
-    with own_randomness, repeatable_cudnn(), progress_bar(label, total_steps, initial=state.step, unit="step") as bar:
+    bar = progress_bar(label, total_steps, initial=state.step, unit="step")
+    with seeded(seed, device), repeatable_cudnn(), bar:
         while state.step < total_steps and not state.out_of_patience(recipe.patience):
             holding = state.step >= warmup_steps and not recipe.cosine_decay
             rate_share = 1.0 if holding else warmup_cosine(state.step, total_steps, warmup_steps)
@@ -92,7 +94,7 @@ def train(
             losses.append(value.item())
             if not math.isfinite(losses[-1]):
                 raise _divergence(f"the loss became {losses[-1]} at step {state.step + 1}", recipe)
-            state.update(value, rate_share)
+            _update(state, value, rate_share)
             images_seen += len(labels)
             if after_step:
                 after_step(model, state.step)
@@ -115,13 +117,25 @@ def train(
                 state.record(check, seconds=time.perf_counter() - started)
                 bar.set_postfix_str(f"validation {check.validation_accuracy:.1f}%")
                 if resume_file:
-                    state.save(Path(resume_file), run)
+                    state.save(user_path(resume_file), run)
 
     model.load_state_dict(state.best_weights)
     model.zero_grad()
     # Channels-last is faster to train in, but FastNAS refuses it.
     model.to(memory_format=torch.contiguous_format).eval()
     return TrainingResult(model, tuple(state.history), state.best, images_seen, state.seconds)
+
+
+def _update(state: TrainingState, loss: Tensor, rate_share: float) -> None:
+    """One gradient step, at `rate_share` of each optimizer's peak rate."""
+    state.model.zero_grad()
+    state.scaler.scale(loss).backward()  # scaling is on only for float16, whose small gradients underflow
+    for optimizer in state.optimizers:
+        for group in optimizer.param_groups:
+            group["lr"] = rate_share * optimizer.defaults["lr"]
+        state.scaler.step(optimizer)
+    state.scaler.update()
+    state.step += 1
 
 
 def _cross_entropy(label_smoothing: float) -> Loss:

@@ -17,6 +17,7 @@ from joblib import Parallel, delayed, parallel_config
 from course_utils import CourseError, load_results
 from course_utils._system.devices import default_device
 from course_utils._system.environment import hardware, pip_command, versions
+from course_utils._system.files import user_path
 from course_utils._system.settings import BUNDLED, data_source, home_folder, located
 from course_utils.data import ImageData, load_data
 from course_utils.profiles import PROFILES
@@ -51,7 +52,7 @@ def list_parser(description: str | None, name: str) -> argparse.ArgumentParser:
 
 def _parser(description: str | None, default_out: Path) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--out", type=Path, default=default_out, help="what is there already is not made again")
+    parser.add_argument("--out", type=user_path, default=default_out, help="what is there already is not made again")
     return parser
 
 
@@ -86,7 +87,7 @@ def workers(jobs: int, dask_address: str | None) -> Iterator[None]:
 
         client = Client(dask_address)
     except ImportError as error:
-        raise CourseError(f"--dask needs Dask.\nRun: {pip_command('dask[distributed]')}") from error
+        raise CourseError(f"--dask needs Dask.\nRun: {pip_command('dask')}") from error
     except (OSError, ValueError) as error:
         raise CourseError(f"No Dask scheduler answers at {dask_address}.\nStart one with `dask scheduler`.") from error
     with client:

@@ -7,8 +7,6 @@ It also draws the README's chart.
 from functools import cache
 from pathlib import Path
 
-from torch import nn
-
 from course_utils import OnnxModel, load_checkpoint, load_results, measure
 from course_utils._system.files import write_atomically
 from course_utils._system.settings import BUNDLED
@@ -28,8 +26,8 @@ CHART = BUNDLED / "docs" / "scoreboard.png"
 
 def study(source: str, out: Path) -> None:
     data = load_data(source)
-    models: dict[str, nn.Module] = {name: load_checkpoint(name.split()[0], data.name).model for name in MODELS}
-    models["baseline in int8"] = to_int8(models["baseline"], data.train.batches(32))
+    models = {name: load_checkpoint(name.split()[0], data.name).model for name in MODELS}
+    models |= {name: to_int8(models[name], data.train.batches(32)) for name in MODELS if name.endswith(" in int8")}
     files = {name: OnnxModel(onnx_bytes(model, data.classes)) for name, model in models.items()}
 
     @cache

@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 
 import pytest
@@ -9,12 +8,11 @@ from course_utils._system.allocator import keep_freed_memory
 from course_utils.data import load_data
 from course_utils.data._readers import cifar10_cache
 from course_utils.models import ResNet
+from tests.helpers import GIVEN_DATA
 
 keep_freed_memory()
 settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("seeded")
-
-GIVEN_DATA = os.environ.get("COURSE_DATA", "shapes")
 
 
 @pytest.fixture(autouse=True)

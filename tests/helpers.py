@@ -1,9 +1,12 @@
 import copy
+import os
 
 import torch
 from torch import nn
 
 from course_utils.compression.model_optimizer import quietly, require_model_optimizer
+
+GIVEN_DATA = os.environ.get("COURSE_DATA", "shapes")
 
 
 def same_weights(first, second):

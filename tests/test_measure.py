@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
+from torchvision.models import SwinTransformer
 
 from course_utils import measure
 from course_utils.data import Split
@@ -28,6 +29,44 @@ def test_flops_agree_with_pytorchs_counter(groups, filters, kernel, stride):
     with FlopCounterMode(display=False) as counter:
         model(torch.zeros(1, 3, 32, 32))
     assert measure.count_flops(model) == counter.get_total_flops()
+
+
+class Attending(nn.Module):
+    def __init__(self, **sizes):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(32, 4, batch_first=True, **sizes)
+
+    def forward(self, images):
+        rows = images.flatten(1, 2)  # 96 tokens of width 32
+        return self.attention(rows[:, :5], rows[..., : self.attention.kdim], rows[..., : self.attention.vdim])[0]
+
+
+class Functional(nn.Linear):
+    def forward(self, images):
+        return nn.functional.linear(images, weight=self.weight)
+
+
+@pytest.mark.parametrize(
+    ("model", "macs"),
+    [
+        (nn.ConvTranspose2d(3, 6, 4, stride=2), 3 * 32 * 32 * 6 * 16),
+        (nn.ConvTranspose2d(3, 6, 4, groups=3), 3 * 32 * 32 * 2 * 16),
+        (nn.Sequential(nn.Flatten(2), nn.Conv1d(3, 5, 7)), 1018 * 5 * 3 * 7),
+        (Attending(), 2 * (5 + 96) * 32 * 32),
+        (Attending(kdim=8, vdim=16), 2 * 5 * 32 * 32 + 96 * (8 + 16) * 32),
+        (nn.Sequential(nn.Flatten(1, 2), nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)), 96 * 32 * 256),
+        (Functional(32, 3), 96 * 32 * 3),
+    ],
+)
+def test_every_product_with_weights_counts(model, macs):
+    assert measure.count_flops(model) == 2 * macs
+    matrices = [weight for weight in model.parameters() if weight.ndim > 1]
+    assert measure.count_nonzero_weights(model) == sum(int(weight.count_nonzero()) for weight in matrices)
+
+
+def test_weights_that_a_layer_uses_without_calling_their_owner_count():
+    swin = SwinTransformer([4, 4], 8, [2], [2], [4, 4], num_classes=10)
+    assert measure.count_flops(swin) == 2 * (64 * 48 * 8 + 2 * 64 * 12 * 8 * 8 + 8 * 10)
 
 
 @given(st.integers(0, 200), st.integers(0, 200))

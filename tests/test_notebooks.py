@@ -4,10 +4,12 @@ import re
 import subprocess
 import sys
 from importlib import metadata, util
+from pathlib import Path
 
 import nbformat
 import pytest
 
+import course_utils
 from course_utils.cli.lessons import NOTEBOOKS
 from course_utils.exercises import EXERCISES
 
@@ -38,6 +40,13 @@ def test_every_lesson_has_three_checked_exercises_and_every_exercise_has_a_lesso
     per_lesson = [[re.search(r"check\((\w+)\)", cell.source)[1] for cell in code_cells(p, "exercise")] for p in PATHS]
     assert min(map(len, per_lesson)) >= 3
     assert sorted(name for names in per_lesson for name in names) == sorted(EXERCISES)
+
+
+@pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
+def test_the_source_that_a_lesson_shows_is_todays(path):
+    package = "".join(each.read_text(encoding="utf-8") for each in Path(course_utils.__file__).parent.rglob("*.py"))
+    shown = [output.get("data", {}).get("text/markdown", "") for cell in code_cells(path) for output in cell.outputs]
+    assert [each for each in shown if each.removeprefix("```python\n").removesuffix("```") not in package] == []
 
 
 @pytest.fixture

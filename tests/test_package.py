@@ -1,9 +1,17 @@
 import ast
+import importlib
+import re
 import subprocess
 import sys
+import tomllib
+from itertools import chain
 from pathlib import Path
 
+import pytest
+from packaging.requirements import Requirement
+
 import course_utils
+from course_utils._system.environment import pip_command
 
 PACKAGE = Path(course_utils.__file__).parent
 ORDER = (
@@ -31,3 +39,29 @@ import course_utils.compression, course_utils.exercises, course_utils.plots, cou
 print(sorted({"modelopt", "transformers"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
+
+
+def test_the_top_of_the_package_stays_small():
+    assert len(list(PACKAGE.glob("*.py"))) <= 10
+
+
+def test_every_name_in_the_reference_has_a_docstring_of_its_own():
+    table = (PACKAGE.parent / "docs" / "reference.md").read_text(encoding="utf-8").partition("## Python")[2]
+    rows = re.findall(r"^\| `(?:course_utils)?([\w.]*)` \| (`.*) \|$", table.partition("```")[0], re.M)
+    named = [
+        getattr(importlib.import_module(f"course_utils{module}"), name)
+        for module, names in rows
+        for name in re.findall(r"`(\w+)`", names)
+    ]
+    assert len(named) > 100
+    # A dataclass without one gets its signature.
+    assert [
+        each for each in filter(callable, named) if (each.__doc__ or "(").startswith(("(", f"{each.__name__}("))
+    ] == []
+
+
+@pytest.mark.parametrize("package", ["transformers", "torchprofile", "nvidia-modelopt", "dask"])
+def test_advice_gives_the_bounds_of_the_project_file(package):
+    project = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    declared = map(Requirement, chain(project["dependencies"], *project["optional-dependencies"].values()))
+    assert [Requirement(pip_command(package).split('"')[-2])] == [each for each in declared if each.name == package]

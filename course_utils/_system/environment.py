@@ -7,6 +7,8 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+from packaging.requirements import Requirement
+
 PROJECT = "compression-course"
 _RECORDED = (PROJECT, "torch", "torchvision", "nvidia-modelopt", "torchprofile", "onnxruntime", "numpy", "transformers")
 
@@ -18,10 +20,16 @@ def installed_version(package: str) -> str | None:
         return None
 
 
-def pip_command(requirement: str) -> str:
-    """Names this very Python, because start.py's users never activate its environment."""
+def requirements() -> list[Requirement]:
+    """Those of pyproject.toml, extras included."""
+    return [Requirement(line) for line in (installed_version(PROJECT) and metadata.requires(PROJECT)) or []]
+
+
+def pip_command(package: str) -> str:
+    """With the course's bounds on `package`. It names this very Python, whose environment nobody has activated."""
+    wanted = next((str(each).partition(";")[0] for each in requirements() if each.name == package), package)
     python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
-    return f'{python} -m pip install "{requirement}"'
+    return f'{python} -m pip install "{wanted}"'
 
 
 def versions() -> dict[str, str | None]:

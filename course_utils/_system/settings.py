@@ -1,5 +1,6 @@
 """Data, seed and folders. An argument beats an environment variable, which beats the default."""
 
+import importlib
 import os
 from numbers import Integral
 from pathlib import Path
@@ -12,18 +13,40 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 IN_CHECKOUT = not (_PACKAGE / "bundled").is_dir()
 BUNDLED = _PACKAGE.parent if IN_CHECKOUT else _PACKAGE / "bundled"
 
+AUTO, CIFAR10, SHAPES = DATA_NAMES = ("auto", "cifar10", "shapes")
+BUILT_IN = (CIFAR10, SHAPES)
+DRIVE = Path("/content/drive")
+
 
 def data_source(data: str | Path | None = None) -> str:
-    return str(data or os.environ.get("COURSE_DATA") or "auto")
+    return str(data or os.environ.get("COURSE_DATA") or AUTO)
 
 
 def located(source: str) -> str:
     """The data `source`, written so that it means the same in any working folder."""
-    return source if source in ("auto", "cifar10", "shapes") else str(user_path(source).absolute())
+    return source if source in DATA_NAMES else str(user_path(source).absolute())
 
 
 def home_folder(home: str | Path | None = None) -> Path:
-    return user_path(home or os.environ.get("COURSE_HOME") or "~/compression-course-work")
+    home = home or os.environ.get("COURSE_HOME") or "~/compression-course-work"
+    return _on_google_drive() if home == "drive" else user_path(home)
+
+
+def _on_google_drive() -> Path:
+    if not (DRIVE / "MyDrive").is_dir():
+        try:
+            importlib.import_module("google.colab.drive").mount(str(DRIVE))
+        except ImportError as error:
+            raise CourseError(
+                'The home "drive" means Google Drive, and works only on Colab.\n'
+                "Leave HOME and COURSE_HOME unset, or name a folder. One that is called drive is ./drive."
+            ) from error
+        except Exception as error:  # Colab asks through the notebook, which a command has none of
+            raise CourseError(
+                f"Google Drive could not be mounted ({type(error).__name__}).\n"
+                "Mount it in Colab's Files panel, then run this again."
+            ) from error
+    return DRIVE / "MyDrive" / "compression-course-work"
 
 
 def checked_seed(seed: int) -> int:

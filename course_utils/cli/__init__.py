@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from course_utils._system.allocator import keep_freed_memory
 from course_utils._system.errors import CourseError
 from course_utils._system.files import user_path
-from course_utils._system.settings import data_source
+from course_utils._system.settings import SHAPES, data_source
 from course_utils.profiles import PROFILES, read_settings
 
 _DATA_HELP = "cifar10, shapes, auto, a copy of CIFAR-10, or a folder of images (default: COURSE_DATA, else auto)"
@@ -29,8 +29,8 @@ def _export(arguments: argparse.Namespace) -> int:
     from course_utils.storage.export import export_onnx
 
     # The data only says which checkpoints the names mean. A file says for itself what it was trained on.
-    means_shapes = data_source(arguments.data) == "shapes" and not user_path(arguments.name).is_file()
-    checkpoint = load_checkpoint(arguments.name, "shapes" if means_shapes else None, factory=arguments.factory)
+    means_shapes = data_source(arguments.data) == SHAPES and not user_path(arguments.name).is_file()
+    checkpoint = load_checkpoint(arguments.name, SHAPES if means_shapes else None, factory=arguments.factory)
     path = export_onnx(checkpoint.model, arguments.out, classes=checkpoint.classes, image_shape=checkpoint.image_shape)
     print(f"Wrote {path}: {path.stat().st_size / 1024:,.0f} KiB, trained on {checkpoint.dataset}.")
     return 0

@@ -4,14 +4,11 @@ import os
 import shutil
 import sys
 from collections.abc import Callable
-from importlib import metadata
 
-from packaging.requirements import Requirement
-
-from course_utils._system.environment import PROJECT, hardware, installed_version, pip_command, versions
+from course_utils._system.environment import hardware, installed_version, pip_command, requirements, versions
 from course_utils._system.errors import CourseError
 from course_utils._system.files import user_path, writable_folder
-from course_utils._system.settings import data_source, home_folder
+from course_utils._system.settings import AUTO, BUILT_IN, CIFAR10, SHAPES, data_source, home_folder
 from course_utils.profiles import read_settings
 
 _REINSTALL = "Install the course again: in a checkout, delete .venv and run `python start.py`."
@@ -43,10 +40,10 @@ def examine(data: str | None) -> None:
 
 def _versions() -> str:
     problems = []
-    for requirement in map(Requirement, metadata.requires(PROJECT) or []):
+    for requirement in requirements():
         version = installed_version(requirement.name)
         if not requirement.marker and not (version and requirement.specifier.contains(version, prereleases=True)):
-            problems.append(f"{requirement.name} is {version or 'missing'}. Run: {pip_command(str(requirement))}")
+            problems.append(f"{requirement.name} is {version or 'missing'}. Run: {pip_command(requirement.name)}")
     if problems:
         raise CourseError("\n".join(problems))
     return ", ".join(f"{name} {version}" for name, version in versions().items() if version)
@@ -71,9 +68,9 @@ def _data(source: str) -> str:
     from course_utils.data import load_data
     from course_utils.data._readers.cifar10_cache import read_cache
 
-    if source == "shapes":
+    if source == SHAPES:
         return "shapes, which is drawn when it is needed"
-    if source not in ("auto", "cifar10"):
+    if source not in (AUTO, CIFAR10):
         return f"{load_data(source)}, verified"
     if cached := read_cache(home_folder()):
         return f"{cached}, verified in the cache"
@@ -84,7 +81,7 @@ def _language_model() -> str:
     from course_utils.language.model import load_language_model
 
     if not installed_version("transformers"):
-        return f"only lesson 14 needs one. For it, run: {pip_command('transformers>=5.5,<5.24')}"
+        return f"only lesson 14 needs one. For it, run: {pip_command('transformers')}"
     source = os.environ.get("COURSE_LANGUAGE_MODEL")
     if not source or not (user_path(source).is_absolute() or user_path(source).exists()):
         return "lesson 14 downloads it at its first use. Without a network, see the command `prepare`"
@@ -95,7 +92,7 @@ def _language_model() -> str:
 def _checkpoints() -> str:
     from course_utils.storage.checkpoints import load_checkpoint, reference_names
 
-    found = [(name, dataset) for dataset in ("cifar10", "shapes") for name in {"baseline", *reference_names(dataset)}]
+    found = [(name, dataset) for dataset in BUILT_IN for name in {"baseline", *reference_names(dataset)}]
     for name, dataset in found:
         load_checkpoint(name, dataset)
     return f"{len(found)} reference checkpoints match their checksums"

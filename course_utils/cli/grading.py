@@ -20,7 +20,7 @@ from typing import Any
 from course_utils._system.environment import pip_command
 from course_utils._system.errors import CourseError
 from course_utils._system.files import writable_folder, write_atomically
-from course_utils._system.settings import data_source, located
+from course_utils._system.settings import AUTO, SHAPES, data_source, located
 from course_utils.cli.lessons import read_notebook
 
 _COLUMNS = ("notebook", "status", "correct", "out of", "seconds", "notes")
@@ -87,7 +87,7 @@ def _row(path: Path, checks: Path | None, seconds: float) -> dict[str, Any]:
 
 def _run(command: list[Any], home: Path, seconds: float) -> bool:
     """Whether it ended in time. Whatever it started ends with it."""
-    data = "shapes" if data_source() == "auto" else located(data_source())
+    data = SHAPES if data_source() == AUTO else located(data_source())
     settings = {"COURSE_PROFILE": "smoke", "COURSE_DATA": data, "COURSE_HOME": str(home), "MPLBACKEND": "agg"}
     quiet: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     environment = os.environ | settings | {"IPYTHONDIR": str(home)}

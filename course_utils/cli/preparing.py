@@ -6,6 +6,7 @@ from huggingface_hub import snapshot_download
 
 from course_utils._system.errors import CourseError
 from course_utils._system.files import user_path, writable_folder, write_atomically
+from course_utils._system.settings import AUTO, CIFAR10, SHAPES
 from course_utils.data._readers.cifar10_cache import store
 from course_utils.data.cifar10 import read_cifar10
 from course_utils.data.sources import verified_source
@@ -17,7 +18,7 @@ _MODEL_FILES = ("*.json", "*.safetensors", "*.txt", "*.model", "LICENSE*", "READ
 def prepare(folder: Path, data: str, language_model: str | None) -> None:
     """Each copy is opened once it is written. One that is there already, and sound, is kept."""
     folder = writable_folder(folder.absolute())
-    settings = {"COURSE_DATA": "shapes" if data == "shapes" else _cifar10(folder / "cifar10", data)}
+    settings = {"COURSE_DATA": SHAPES if data == SHAPES else _cifar10(folder / CIFAR10, data)}
     if language_model != "none":
         settings["COURSE_LANGUAGE_MODEL"] = _language_model(folder, language_model or SMOLLM2)
     print("Ready. Let every learner read this folder, and set for them:")
@@ -28,7 +29,7 @@ def _cifar10(target: Path, source: str) -> str:
     try:
         read_cifar10(target)
     except CourseError:
-        store(read_cifar10(Path(verified_source("cifar10" if source == "auto" else source))), target)
+        store(read_cifar10(Path(verified_source(CIFAR10 if source == AUTO else source))), target)
         read_cifar10(target)
     return str(target)
 

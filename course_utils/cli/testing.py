@@ -7,7 +7,7 @@ import sys
 import tempfile
 
 from course_utils._system.errors import CourseError
-from course_utils._system.settings import BUNDLED, IN_CHECKOUT, data_source
+from course_utils._system.settings import AUTO, BUNDLED, IN_CHECKOUT, SHAPES, data_source
 from course_utils.data.sources import verified_source
 
 
@@ -15,7 +15,7 @@ def run_tests(options: list[str]) -> int:
     if not IN_CHECKOUT or importlib.util.find_spec("nbval") is None:
         raise CourseError("The tests need a checkout and its requirements.\nRun `python start.py test` in one.")
     # Any download happens here, because no test may reach a public host.
-    data = verified_source("shapes" if data_source() == "auto" else data_source())
+    data = verified_source(SHAPES if data_source() == AUTO else data_source())
     # A home of their own, so that the notebooks overwrite none of the learner's results.
     with tempfile.TemporaryDirectory() as home:
         environment = os.environ | {"COURSE_PROFILE": "smoke", "COURSE_DATA": data, "COURSE_HOME": home}

@@ -4,12 +4,12 @@ import copy
 from collections.abc import Iterable, Sequence
 from itertools import cycle, islice
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from course_utils._system.devices import device_of
 from course_utils._system.errors import CourseError
+from course_utils._system.randomness import seeded
 from course_utils.data.augmentation import augment
 from course_utils.measure import evaluating
 from course_utils.recipes import Recipe
@@ -28,8 +28,7 @@ def calibration_batches(loader: Loader, recipe: Recipe | None = None) -> list[Te
     batches = list(islice(cycle(images_of(loader)), CALIBRATION_BATCHES))
     if recipe is None:
         return batches
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(0)
+    with seeded(0):
         return [
             augment(images.cpu(), shift=recipe.shift, flip=recipe.flip, cutout=recipe.cutout).contiguous()
             for images in batches

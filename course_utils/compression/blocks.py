@@ -6,6 +6,9 @@ from collections.abc import Iterable
 from torch import nn
 
 from course_utils._system.errors import CourseError
+from course_utils.layers.changes import recorded
+from course_utils.layers.int8 import Int8Network
+from course_utils.layers.rounding import refuse_rounded
 from course_utils.models import ResNet
 
 __all__ = ["removable", "remove"]
@@ -13,9 +16,13 @@ __all__ = ["removable", "remove"]
 
 def removable(model: ResNet) -> list[str]:
     """Every block but the first of each stage, which sets that stage's shape."""
+    if isinstance(model, Int8Network):
+        refuse_rounded(model, "remove")
     if not isinstance(model, ResNet):
+        kind = f"{type(model).__module__}.{type(model).__name__}"
         raise CourseError(
-            f"Blocks cannot be removed from this {type(model).__name__}.\nPass the course's float ResNet."
+            f"Only the blocks of the course's own ResNet are known, and this is a {kind}.\n"
+            "Remove channels from it instead, or replace a block with nn.Identity() yourself."
         )
     return [name for name in model.blocks() if not name.endswith(".0")]
 
@@ -25,7 +32,7 @@ def remove(model: ResNet, names: Iterable[str]) -> ResNet:
     names, allowed = [names] if isinstance(names, str) else list(names), removable(model)
     if wrong := [name for name in names if name not in allowed]:
         raise CourseError(f"{wrong[0]!r} is not a block that can go.\nChoose from {allowed}.")
-    model = copy.deepcopy(model)
+    shorter = copy.deepcopy(model)
     for name in names:
-        model.set_submodule(name, nn.Identity())
-    return model
+        shorter.set_submodule(name, nn.Identity())
+    return recorded("remove", model, shorter)

@@ -8,15 +8,18 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, fx, nn
-from torch.nn import functional as F
 
 from course_utils._system.errors import CourseError
+from course_utils.layers.changes import recorded
+from course_utils.layers.low_bit import LowBit
+from course_utils.layers.rounding import refuse_rounded
 
-# Operations that treat each channel alone and keep the channels' order.
+# Operations that treat each channel alone and keep the channels' order, as layers, functions or tensor methods.
 _CHANNELWISE = {
-    *(nn.ReLU, nn.ReLU6, nn.SiLU, nn.GELU, nn.Sigmoid, nn.Hardswish, nn.Hardsigmoid, nn.Dropout, nn.Identity),
-    *(nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.Flatten),
-    *(F.relu, F.gelu, F.silu, F.max_pool2d, F.adaptive_avg_pool2d, torch.relu, torch.flatten),
+    *("relu", "relu6", "leakyrelu", "rrelu", "elu", "celu", "selu", "gelu", "silu", "mish", "softplus", "softsign"),
+    *("sigmoid", "logsigmoid", "hardsigmoid", "hardswish", "tanh", "hardtanh", "threshold"),
+    *("tanhshrink", "hardshrink", "softshrink", "dropout", "dropout2d", "alphadropout", "identity", "flatten"),
+    *("maxpool2d", "avgpool2d", "adaptivemaxpool2d", "adaptiveavgpool2d"),
 }
 
 
@@ -38,14 +41,20 @@ class Group:
             yield f"{name}.weight", model.get_parameter(f"{name}.weight"), 1
 
 
+class _Tracer(fx.Tracer):
+    def is_leaf_module(self, layer: nn.Module, name: str) -> bool:
+        return isinstance(layer, LowBit) or super().is_leaf_module(layer, name)
+
+
 def channel_groups(model: nn.Module) -> dict[str, Group]:
     """The groups that can be narrowed, each under its first layer's name.
 
-    Channels that reach a sum, the output or an operation that is unknown here stay as they are.
+    Channels that reach a sum, the output, a low-bit layer or an operation that is unknown here stay as they are.
     """
     try:
-        nodes = list(fx.Tracer().trace(model).nodes)
+        nodes = list(_Tracer().trace(model).nodes)
     except Exception as error:  # tracing runs the user's own forward pass
+        refuse_rounded(model, "narrow")
         raise CourseError(
             f"Channels are found with torch.fx, which cannot trace this {type(model).__name__} ({error}).\n"
             "Prune single weights, or take control flow that depends on the input out of `forward`."
@@ -55,14 +64,14 @@ def channel_groups(model: nn.Module) -> dict[str, Group]:
     for node in nodes:
         inputs = [group_of.get(each) or Group([], fixed=True) for each in node.all_input_nodes]
         layer = model.get_submodule(node.target) if node.op == "call_module" else None
-        used_once = calls[node.target] == 1
-        if used_once and (isinstance(layer, nn.Linear) or (isinstance(layer, nn.Conv2d) and layer.groups == 1)):
+        is_free = calls[node.target] == 1 and not isinstance(layer, LowBit)
+        if is_free and (isinstance(layer, nn.Linear) or (isinstance(layer, nn.Conv2d) and layer.groups == 1)):
             inputs[0].readers.append(node.target)
             group_of[node] = Group([node.target])
-        elif used_once and (isinstance(layer, nn.BatchNorm2d) or _is_depthwise(layer)):
+        elif is_free and _has_channelwise_weights(layer):
             inputs[0].makers.append(node.target)
             group_of[node] = inputs[0]
-        elif len(inputs) == 1 and (type(layer) in _CHANNELWISE or node.target in _CHANNELWISE):
+        elif len(inputs) == 1 and _is_channelwise(node, layer):
             group_of[node] = inputs[0]
         elif len(inputs) == 2 and node.target is operator.mul and inputs[0] is not inputs[1]:  # a gate
             first, second = inputs
@@ -76,14 +85,23 @@ def channel_groups(model: nn.Module) -> dict[str, Group]:
     # After a flatten, or a gate that is broadcast, the sizes no longer agree.
     groups = [group for group in groups if len({each.shape[axis] for _, each, axis in group.tensors(model)}) == 1]
     if not groups:
+        refuse_rounded(model, "narrow")
         raise CourseError(
             f"This {type(model).__name__} has no channel that can be removed on its own.\nPrune single weights instead."
         )
     return {str(min(group.makers, key=order.index)): group for group in groups}
 
 
-def _is_depthwise(layer: nn.Module | None) -> bool:
-    return isinstance(layer, nn.Conv2d) and layer.groups == layer.in_channels == layer.out_channels
+def _has_channelwise_weights(layer: nn.Module | None) -> bool:
+    is_depthwise = isinstance(layer, nn.Conv2d) and layer.groups == layer.in_channels == layer.out_channels
+    return is_depthwise or isinstance(layer, nn.BatchNorm2d) or (isinstance(layer, nn.PReLU) and len(layer.weight) > 1)
+
+
+def _is_channelwise(node: fx.Node, layer: nn.Module | None) -> bool:
+    if isinstance(layer, nn.PReLU):
+        return layer.num_parameters == 1
+    name = getattr(node.target, "__name__", str(node.target)) if layer is None else type(layer).__name__
+    return node.op.startswith("call_") and name.lower().replace("_", "") in _CHANNELWISE
 
 
 def per_channel(model: nn.Module, scores: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -103,25 +121,27 @@ def remove_channels(model: nn.Module, masks: Mapping[str, Tensor]) -> nn.Module:
             f"The mask for {wrong[0]} does not select channels, so nothing can be cut out.\n"
             'Make the masks from `per_channel` scores, or prune with unit="channels".'
         )
-    model = copy.deepcopy(model)
+    narrow = copy.deepcopy(model)
     for name, mask in masks.items():
-        for key, tensor, axis in list(groups[name].tensors(model)):
+        for key, tensor, axis in list(groups[name].tensors(narrow)):
             owner, _, attribute = key.rpartition(".")
             kept = tensor.detach().index_select(axis, mask.nonzero().flatten().to(tensor.device))
             is_parameter = isinstance(tensor, nn.Parameter)
             setattr(
-                model.get_submodule(owner),
+                narrow.get_submodule(owner),
                 attribute,
                 nn.Parameter(kept, tensor.requires_grad) if is_parameter else kept,
             )
         for each in groups[name].makers + groups[name].readers:
-            _update_sizes(model.get_submodule(each), int(mask.sum()))
-    return model
+            _update_sizes(narrow.get_submodule(each), int(mask.sum()))
+    return recorded("resize", model, narrow)
 
 
 def _update_sizes(layer: nn.Module, width: int) -> None:
     if isinstance(layer, nn.BatchNorm2d):
         layer.num_features = width
+    elif isinstance(layer, nn.PReLU):
+        layer.num_parameters = width
     elif isinstance(layer, nn.Linear):
         layer.out_features, layer.in_features = layer.weight.shape
     elif isinstance(layer, nn.Conv2d):

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +9,10 @@ from torch.nn import functional as F
 
 from course_utils._system.devices import device_of
 from course_utils._system.errors import CourseError
+from course_utils._system.hooks import watching
 from course_utils.compression.channels import channel_groups
+from course_utils.layers.low_bit import LowBit
+from course_utils.layers.rounding import refuse_rounded
 from course_utils.measure import cross_entropy, evaluating, weighted_layers
 
 __all__ = ["ablation", "activation", "hessian_diagonal", "magnitude", "obd", "random", "snip", "taylor"]
@@ -78,18 +80,13 @@ def hessian_diagonal(model: nn.Module, batches: Batches, *, exact: bool = False)
 
 def activation(model: nn.Module, batches: Batches) -> Scores:
     """For channels: the mean size of what each one hands to the next layer."""
-    model = _own_copy(model)
-    sizes: dict[str, list[Tensor]] = {}
-
-    def record(name: str, layer: nn.Module, inputs: tuple[Tensor]) -> None:
-        by_channel = inputs[0].movedim(-1 if isinstance(layer, nn.Linear) else 1, 0).flatten(1)
-        sizes.setdefault(name, []).append(by_channel.abs().mean(dim=1))
-
-    for name, group in channel_groups(model).items():
-        model.get_submodule(group.readers[-1]).register_forward_pre_hook(partial(record, name))
-    with evaluating(model):
-        for images, _ in _on_device(model, batches):
+    readers = {name: model.get_submodule(group.readers[-1]) for name, group in channel_groups(model).items()}
+    sizes: dict[str, list[Tensor]] = {name: [] for name in readers}
+    for images, _ in _on_device(model, batches):
+        with watching(readers, lambda x, _: x.abs()) as seen, evaluating(model):
             model(images)
+        for name, (x,) in seen.items():
+            sizes[name].append(x.movedim(-1 if isinstance(readers[name], nn.Linear) else 1, 0).flatten(1).mean(dim=1))
     return {name: torch.stack(each).mean(dim=0) for name, each in sizes.items()}
 
 
@@ -122,6 +119,8 @@ def _weights(model: nn.Module) -> Scores:
 
 
 def _own_copy(model: nn.Module) -> nn.Module:
+    if any(isinstance(layer, LowBit) for layer in model.modules()):  # its weight is made anew at each use
+        refuse_rounded(model, "score")
     return copy.deepcopy(model).requires_grad_(True)
 
 

@@ -15,8 +15,9 @@ from course_utils.compression.batchnorm import Loader, calibration_batches, reca
 from course_utils.compression.budgets import flops_budget, in_millions
 from course_utils.compression.model_optimizer import quietly, require_model_optimizer
 from course_utils.data.splits import ImageData
+from course_utils.layers.changes import recorded
+from course_utils.layers.rounding import refuse_rounded
 from course_utils.measure import accuracy, count_flops
-from course_utils.models import ResNet
 from course_utils.recipes import Recipe
 
 __all__ = ["calibration_batches", "prune", "quietly", "recalibrate", "require_model_optimizer"]
@@ -61,11 +62,12 @@ def prune(
             mtn.sample(space, min)
             subnet = mtn.export(space)
     # It leaves the statistics of the last subnet that it tried, which need not be the one that it chose.
-    return recalibrate(subnet, batches).eval()
+    return recorded("resize", model, recalibrate(subnet, batches).eval())
 
 
 def plan(model: nn.Module, data: ImageData, flops: float | str, channel_divisor: int | None) -> tuple[float, int]:
     """The budget in FLOPs and the divisor that reaches it. Only shapes matter, so this can precede training."""
+    refuse_rounded(model, "narrow")
     dense_flops = count_flops(model, data.image_shape)
     budget = flops_budget(flops, dense_flops)
     candidates = divisors(channel_divisor)
@@ -140,8 +142,10 @@ def _example(model: nn.Module, data: ImageData) -> Tensor:
 
 def plain_copy(model: nn.Module) -> nn.Module:
     """FastNAS changes the model that it is given, and refuses one that is channels-last or that it pruned before."""
-    if type(model) is ResNet:
-        plain = ResNet(**model.architecture(), seed=0).to(device_of(model))
-        plain.load_state_dict(model.state_dict())
-        return plain.eval()
-    return copy.deepcopy(model).to(memory_format=torch.contiguous_format).eval()
+    plain = copy.deepcopy(model).to(memory_format=torch.contiguous_format).eval()
+    for attributes in map(vars, plain.modules()):
+        if "_dynamic_depth" in attributes:
+            del attributes["_dynamic_depth"], attributes["depth"]
+        for name in ("_modelopt_state", "_modelopt_state_version"):
+            attributes.pop(name, None)
+    return plain

@@ -13,10 +13,13 @@ from torch import Tensor, nn
 
 from course_utils._system.devices import device_of
 from course_utils._system.errors import CourseError
+from course_utils._system.hooks import watching
 from course_utils._system.progress import progress_bar
 from course_utils.compression.distillation import distillation_loss
-from course_utils.layers.low_bit import LOW_BIT_TYPES, InputRounder, LowBit, Rounded, as_rows, convert, describe
+from course_utils.layers.changes import recorded
+from course_utils.layers.low_bit import LOW_BIT_TYPES, InputRounder, LowBit, as_rows, convert, describe, packed
 from course_utils.layers.number_formats import FORMATS, Packed, checked_format, round_to, stored_bytes
+from course_utils.layers.rounding import refuse_rounded
 from course_utils.measure import evaluating
 
 __all__ = [
@@ -56,20 +59,19 @@ def quantize(model: nn.Module, formats: Formats = "nvfp4", calibration: Tensor |
         for name in names
         if names[0] in formats
     }
-    model = copy.deepcopy(model)
-    convert(model, settings)
-    for name, layer in model.named_modules():
+    rounded = copy.deepcopy(model)
+    convert(rounded, settings)
+    for name, layer in rounded.named_modules():
         if isinstance(layer, LowBit) and isinstance(layer.round_input, InputRounder) and name in settings:
             layer.round_input.amax.copy_(amax[name])
-    return model
+    return recorded("low_bit", model, rounded)
 
 
 def pack(model: nn.Module) -> nn.Module:
     """A copy of a model from `quantize` that holds only the real bytes. It computes the same, decoding as it goes."""
     if not describe(model):
-        raise CourseError("The model has no low-bit layer to pack.\nCall quantize first.")
-    packed = {id(each): Packed(each.rows, each.format) for each in model.modules() if isinstance(each, Rounded)}
-    return copy.deepcopy(model, memo=packed)  # takes these as the copies, so the floats are never duplicated
+        raise CourseError("The model has no low-bit layer to pack.\nCall quantize first, on a float model.")
+    return recorded("pack", model, packed(model))
 
 
 def bits_per_weight(model: nn.Module, formats: Formats) -> float:
@@ -150,7 +152,8 @@ def _users(model: nn.Module) -> dict[Tensor, list[str]]:
 def _by_layer(model: nn.Module, formats: Formats) -> dict[str, str]:
     known = layers(model)
     if not known:
-        raise CourseError("The model has no float layer to quantize.\nPass the float model that it was made from.")
+        refuse_rounded(model, "quantize")
+        raise CourseError("The model has no float layer to quantize.\nPass one with convolutions or linear layers.")
     formats = dict.fromkeys(known, formats) if isinstance(formats, str) else formats
     if unknown := [name for name in formats if name not in known]:
         raise CourseError(f"There is no layer {unknown[0]!r} to quantize.\nName some of fp4.layers(model).")
@@ -165,20 +168,10 @@ def _bytes(layer: Any, format: str | None) -> int:
 def _input_amax(model: nn.Module, inputs: Tensor) -> dict[str, Tensor]:
     if not isinstance(inputs, Tensor) or not inputs.numel():
         raise CourseError("The calibration data is not one batch.\nPass next(data.train.batches(256))[0], say.")
-    names = {layer: name for name, layer in model.named_modules() if type(layer) in (nn.Linear, nn.Conv2d)}
-    seen: dict[str, list[Tensor]] = {}
-
-    def watch(layer: nn.Module, arguments: tuple[Tensor]) -> None:
-        seen.setdefault(names[layer], []).append(arguments[0].abs().max())
-
-    hooks = [layer.register_forward_pre_hook(watch) for layer in names]
-    try:
-        with evaluating(model):
-            model(inputs.to(device_of(model)))
-    finally:
-        for hook in hooks:
-            hook.remove()
-    amax = {name: torch.stack(each).max() for name, each in seen.items()}
+    watched = {name: layer for name, layer in model.named_modules() if type(layer) in (nn.Linear, nn.Conv2d)}
+    with watching(watched, lambda x, _: x.abs().max()) as seen, evaluating(model):
+        model(inputs.to(device_of(model)))
+    amax = {name: torch.stack(each).max() for name, each in seen.items() if each}
     if not all(each.isfinite() for each in amax.values()):
         raise CourseError("Calibration met NaN or infinite activations.\nCheck the batch, and that the model runs.")
     return amax

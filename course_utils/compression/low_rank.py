@@ -8,11 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from course_utils._system.devices import device_of
 from course_utils._system.errors import CourseError
+from course_utils._system.hooks import watching
+from course_utils._system.randomness import seeded
 from course_utils.compression.budgets import flops_budget, in_millions
+from course_utils.layers.changes import recorded
 from course_utils.layers.factored import Factored, Rank
+from course_utils.layers.rounding import refuse_rounded
 from course_utils.measure import IMAGE_SHAPE, evaluating, layer_macs, weighted_layers
 
 __all__ = ["choose_ranks", "factor", "factor_layer"]
@@ -35,7 +40,7 @@ def factor_layer(layer: Layer, rank: Rank) -> nn.Sequential:
         with np.errstate(invalid="ignore"):  # its relative error is 0 / 0 for a weight of zeros
             (core, (outputs, inputs)), _ = partial_tucker(weight.numpy(), list(rank), modes=[0, 1])
         parts = [torch.from_numpy(part.copy()) for part in (inputs.T, core, outputs)]
-    with torch.random.fork_rng([]):
+    with seeded():
         factored: Any = Factored(layer, rank)
     for piece, part in zip(factored, parts, strict=True):
         piece.weight.copy_(part.reshape(piece.weight.shape))
@@ -46,16 +51,16 @@ def factor_layer(layer: Layer, rank: Rank) -> nn.Sequential:
 
 def factor(model: nn.Module, ranks: Mapping[str, Rank]) -> nn.Module:
     """A copy with the named layers factored. Recalibrate its BatchNorm, then fine-tune it."""
-    model = copy.deepcopy(model)
-    layers = weighted_layers(model)
+    factored = copy.deepcopy(model)
+    layers = weighted_layers(factored)
     for name, rank in ranks.items():
         if not name or name not in layers:
             raise CourseError(f"There is no layer {name!r} to factor.\nName some of measure.weighted_layers(model).")
         try:
-            model.set_submodule(name, factor_layer(layers[name], rank))
+            factored.set_submodule(name, factor_layer(layers[name], rank))
         except CourseError as error:
             raise CourseError(f"{name}: {error}") from error
-    return model
+    return recorded("factor", model, factored)
 
 
 class _Option(NamedTuple):
@@ -97,6 +102,7 @@ def choose_ranks(
             if (saved := chosen[name].flops - option.flops) > 0
         ]
         if not cuts:
+            refuse_rounded(model, "factor")
             raise CourseError(
                 f"A budget of {in_millions(budget)} FLOPs is out of reach: with ranks in multiples of {multiple}, "
                 f"the smallest network has {in_millions(math.ceil(total / 1e5) * 1e5 if total > 1e5 else total)}.\n"
@@ -134,18 +140,9 @@ def _options(
 
 def _input_positions(model: nn.Module, image_shape: tuple[int, ...]) -> dict[str, int]:
     """Tucker-2's first convolution comes before the stride, so it sees more pixels than the other two."""
-    model = copy.deepcopy(model).cpu()
-    layers = weighted_layers(model)
-    seen: dict[nn.Module, int] = dict.fromkeys(layers.values(), 0)
-
-    def count(layer: nn.Module, arguments: tuple[Tensor]) -> None:
-        seen[layer] += math.prod(arguments[0].shape[2:])
-
-    for layer in seen:
-        layer.register_forward_pre_hook(count)
-    with evaluating(model):
-        model(torch.zeros(1, *image_shape))
-    return {name: seen[layer] for name, layer in layers.items()}
+    with watching(weighted_layers(model), lambda x, _: math.prod(x.shape[2:])) as seen, evaluating(model):
+        model(torch.zeros(1, *image_shape, device=device_of(model)))
+    return {name: sum(calls) for name, calls in seen.items()}
 
 
 def _can_factor(layer: nn.Module) -> bool:
@@ -154,6 +151,7 @@ def _can_factor(layer: nn.Module) -> bool:
 
 def _checked_rank(layer: Layer, rank: Any) -> Rank:
     if not _can_factor(layer):
+        refuse_rounded(layer, "factor")
         raise CourseError(f"{layer} cannot be factored.\nChoose a plain linear layer, or a convolution with groups=1.")
     if not layer.weight.isfinite().all():
         raise CourseError("The weights hold NaN or infinite values.\nLoad an intact checkpoint.")

@@ -24,18 +24,19 @@ def require_usable_torchprofile() -> None:
     if not isinstance(handlers, tuple | list):
         raise CourseError(
             "Model Optimizer counts FLOPs with torchprofile, which is missing here or too new for it.\n"
-            f"Run: {pip_command('torchprofile==0.0.4')}"
+            f"Run: {pip_command('torchprofile')}"
         )
 
 
 def require_model_optimizer() -> None:
+    """Import Model Optimizer without its notices, or say what to install."""
     require_usable_torchprofile()
     hide_known_notices()
     try:
         importlib.import_module("modelopt.torch.prune")
     except ImportError as error:
         raise CourseError(
-            f"Model Optimizer cannot be imported ({error}).\nRun: {pip_command('nvidia-modelopt>=0.49,<0.50')}"
+            f"Model Optimizer cannot be imported ({error}).\nRun: {pip_command('nvidia-modelopt')}"
         ) from error
 
 

@@ -1,19 +1,21 @@
 """Choosing scales, and turning a float network into one that exports to integer kernels."""
 
-import copy
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from course_utils._system.devices import device_of
 from course_utils._system.errors import CourseError
+from course_utils._system.hooks import watching
 from course_utils.compression.batchnorm import Loader, images_of
 from course_utils.compression.model_optimizer import without_quantizers
-from course_utils.layers.folding import fold_batchnorm
+from course_utils.layers.changes import recorded
+from course_utils.layers.folding import folded
 from course_utils.layers.int8 import Int8Network
+from course_utils.layers.low_bit import LowBit
 from course_utils.layers.quantized import ACTIVATION_LIMIT, WEIGHT_LIMIT, Quantizer, fake_quantize
+from course_utils.layers.rounding import refuse_rounded
 from course_utils.measure import evaluating, weighted_layers
 
 __all__ = ["fake_quantize", "fold_batchnorm", "layer_inputs", "mse_amax", "to_int8"]
@@ -29,19 +31,16 @@ def mse_amax(rows: Tensor, low: int, high: int) -> Tensor:
     return torch.cat(candidates, dim=-1).gather(-1, torch.stack(errors, dim=-1).argmin(dim=-1, keepdim=True))
 
 
+def fold_batchnorm(model: nn.Module) -> nn.Module:
+    """A copy for evaluation, with the same outputs. Each BatchNorm after a float convolution is merged into it."""
+    return recorded("fold", model, folded(model))
+
+
 def layer_inputs(model: nn.Module, images: Tensor) -> dict[str, Tensor]:
     """What each convolution and linear layer receives when `model` is given one batch."""
-    inputs = {}
-
-    def keep(name: str, _layer: nn.Module, arguments: tuple[Tensor]) -> None:
-        inputs[name] = arguments[0].clone()
-
-    model = copy.deepcopy(model)
-    for name, layer in weighted_layers(model).items():
-        layer.register_forward_pre_hook(partial(keep, name))
-    with evaluating(model):
+    with watching(weighted_layers(model), lambda x, _: x.clone()) as seen, evaluating(model):
         model(images_of([images])[0].to(device_of(model)))
-    return inputs
+    return {name: calls[-1] for name, calls in seen.items() if calls}
 
 
 @torch.no_grad()
@@ -51,8 +50,8 @@ def to_int8(model: nn.Module, calibration: Loader) -> nn.Module:
     The scales cover the ranges seen on `calibration`, a loader of training images. A model that went
     through `mtq.quantize` keeps each input's amax, and its weights' very integers if they fit in 7 bits.
     """
-    if isinstance(model, Int8Network):
-        raise CourseError("The model is in int8 already.\nPass the float model that it was made from.")
+    if isinstance(model, Int8Network) or all(isinstance(layer, LowBit) for layer in weighted_layers(model).values()):
+        refuse_rounded(model, "quantize")
     batches = images_of(calibration)
     if not all(tensor.isfinite().all() for tensor in (*model.parameters(), *batches)):
         raise CourseError("The weights or the calibration images hold NaN or infinite values.\nRemove them first.")
@@ -77,7 +76,7 @@ def to_int8(model: nn.Module, calibration: Loader) -> nn.Module:
             # The bias is stored in 32 bits, in units of both scales. A nearly dead channel would overflow them.
             floor = (layer.bias.abs() + 1).log() - quantizer.log_scale - torch.tensor(2.0**30).log()
             layer.log_scale.clamp_(min=floor)
-    return network
+    return recorded("int8", plain, network)
 
 
 def _largest(weight: Tensor) -> Tensor:
@@ -85,20 +84,15 @@ def _largest(weight: Tensor) -> Tensor:
 
 
 def _calibrate_activations(network: Int8Network, batches: Sequence[Tensor]) -> None:
-    quantizers = [layer for layer in network.modules() if isinstance(layer, Quantizer)]
-    extremes: dict[nn.Module, list[Tensor]] = {quantizer: [] for quantizer in quantizers}
-
-    def watch(quantizer: nn.Module, arguments: tuple[Tensor], _rounded: Tensor) -> Tensor:
-        extremes[quantizer] += arguments[0].aminmax()
-        return arguments[0]  # nothing is rounded while there are no scales
-
-    hooks = [quantizer.register_forward_hook(watch) for quantizer in quantizers]
-    with evaluating(network):
+    quantizers = {name: layer for name, layer in network.named_modules() if isinstance(layer, Quantizer)}
+    for quantizer in quantizers.values():
+        quantizer.is_enabled = False  # nothing is rounded while there are no scales
+    with watching(quantizers, lambda x, _: torch.stack(x.aminmax())) as extremes, evaluating(network):
         for images in batches:
             network(images.to(device_of(network)))
-    for quantizer, hook in zip(quantizers, hooks, strict=True):
-        hook.remove()
-        seen = torch.stack(extremes[quantizer])
+    for name, quantizer in quantizers.items():
+        quantizer.is_enabled = True
+        seen = torch.stack(extremes[name])
         if not seen.isfinite().all():
             raise CourseError("Calibration met NaN or infinite activations.\nCheck that the float model runs.")
         low, high = min(seen.min().item(), 0), max(seen.max().item(), 0)  # zero must be exact, for padding

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from course_utils._system.errors import CourseError
+from course_utils._system.randomness import seeded
 from course_utils._system.settings import checked_seed
 from course_utils.compression.criteria import Criterion, magnitude
 from course_utils.compression.sparsity import (
@@ -122,8 +122,7 @@ def prune(
     steps = images_seen = 0
     for index, target in enumerate(targets):
         round_seed = int(np.random.SeedSequence([seed, index]).generate_state(1)[0])
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(round_seed)
+        with seeded(round_seed):
             scores = _in_units(model, criterion(model, batches), unit)
         scores = {name: each for name, each in scores.items() if name not in skip}
         if masks is None and len(targets) > 1:

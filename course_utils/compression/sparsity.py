@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from course_utils._system.errors import CourseError
 from course_utils.compression.channels import channel_groups, per_channel, remove_channels
+from course_utils.layers.low_bit import LowBit, Rounded, as_rows
 from course_utils.measure import weighted_layers
 from course_utils.training import AfterStep
 
@@ -93,7 +94,8 @@ def keep_pruned(model: nn.Module, masks: ByLayer) -> AfterStep:
     for name, mask in masks.items():
         gone = mask.logical_not()
         if name in layers and mask.shape == layers[name].weight.shape:
-            pruned.append((f"{name}.weight".lstrip("."), gone))
+            key, gone = _stored_weight(name, layers[name], gone)
+            pruned.append((f"{name}.{key}".lstrip("."), gone))
         elif name in groups and mask.shape == layers[name].weight.shape[:1]:
             for key, tensor, axis in groups[name].tensors(model):
                 if isinstance(tensor, nn.Parameter):
@@ -111,6 +113,15 @@ def keep_pruned(model: nn.Module, masks: ByLayer) -> AfterStep:
             parameter.masked_fill_(gone.to(parameter.device), 0)
 
     return after_step
+
+
+def _stored_weight(name: str, layer: nn.Module, mask: Tensor) -> tuple[str, Tensor]:
+    """The parameter that holds the layer's weight, and `mask` in its shape."""
+    if not isinstance(layer, LowBit):
+        return "weight", mask
+    if not isinstance(layer.stored, Rounded):
+        raise CourseError(f"The weights of {name} are packed into bytes already.\nApply masks before fp4.pack.")
+    return "stored.rows", as_rows(mask)
 
 
 def apply_masks(model: nn.Module, masks: ByLayer) -> nn.Module:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from course_utils._system.errors import CourseError
+from course_utils._system.settings import CIFAR10
 from course_utils.data._readers.cifar10_files import Records, read_records
 from course_utils.data.splits import ImageData, Split
 
@@ -37,7 +38,7 @@ def read_cifar10(path: Path) -> ImageData:
     training = _verified_split(training_records, "training", path)
     held_out = VALIDATION_PER_CLASS * len(CLASSES)
     return ImageData(
-        name="cifar10",
+        name=CIFAR10,
         classes=CLASSES,
         train=Split(training.images[held_out:], training.labels[held_out:]),
         validation=training.head(held_out),

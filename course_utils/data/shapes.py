@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from course_utils._system.settings import SHAPES
 from course_utils.data.splits import ImageData, Split
 
 Field = NDArray[np.floating[Any]]
@@ -51,7 +52,7 @@ def draw_shapes(train: int | None = None, validation: int | None = None, test: i
         chunks = [_draw_chunk(np.random.default_rng([_SEED, part, at])) for at in range(0, max(count, 1), _CHUNK)]
         images = torch.from_numpy(np.concatenate(chunks))
         splits.append(Split(images, torch.arange(len(images)) % len(_OUTLINES)).head(count))
-    return ImageData("shapes", tuple(_OUTLINES), *splits)
+    return ImageData(SHAPES, tuple(_OUTLINES), *splits)
 
 
 def _draw_chunk(rng: np.random.Generator) -> NDArray[np.uint8]:

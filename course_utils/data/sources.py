@@ -6,7 +6,7 @@ from pathlib import Path
 
 from course_utils._system.errors import CourseError
 from course_utils._system.files import user_path
-from course_utils._system.settings import data_source, home_folder, located
+from course_utils._system.settings import AUTO, CIFAR10, DATA_NAMES, SHAPES, data_source, home_folder, located
 from course_utils.data._readers.cifar10_cache import cache_folder, cached_cifar10
 from course_utils.data._readers.cifar10_files import holds_cifar10_files
 from course_utils.data._readers.own_images import read_folder
@@ -36,14 +36,14 @@ def load_data(
             f"The size and classes of the data `{source}` are fixed.\n"
             "Leave them out, or name a folder of your own images."
         )
-    if source == "shapes":
+    if source == SHAPES:
         return draw_shapes(*images)
-    if source not in ("auto", "cifar10"):
+    if source not in (AUTO, CIFAR10):
         return read_cifar10(user_path(source)).subset(*images)
     try:
         cifar10 = cached_cifar10(home_folder(home))
     except CourseError as error:
-        if source == "cifar10":
+        if source == CIFAR10:
             raise
         rule = "=" * 79
         notice = "USING THE DRAWN `shapes` SET. NO FIGURE BELOW IS A CIFAR-10 FIGURE."
@@ -55,7 +55,7 @@ def load_data(
 def is_own_folder(source: str) -> bool:
     """Whether `source` is a folder of folders, with no file of CIFAR-10's in it."""
     path = user_path(source)
-    if source in ("auto", "cifar10", "shapes") or not path.is_dir():
+    if source in DATA_NAMES or not path.is_dir():
         return False
     return next(path.glob("*/"), None) is not None and not holds_cifar10_files(path)
 
@@ -64,7 +64,7 @@ def verified_source(source: str) -> str:
     """`shapes`, or the full path of a sound CIFAR-10, for a process with another folder and another home."""
     require_built_in(source)
     load_data(source, images=(1, 1, 1))
-    return str(cache_folder(home_folder()).absolute()) if source == "cifar10" else located(source)
+    return str(cache_folder(home_folder()).absolute()) if source == CIFAR10 else located(source)
 
 
 def require_built_in(source: str) -> None:

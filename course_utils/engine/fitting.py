@@ -6,7 +6,8 @@ from numbers import Real
 from typing import Any
 
 from course_utils._system.errors import CourseError
-from course_utils.engine.starting_point import BUILT_IN, StartingPoint
+from course_utils._system.settings import BUILT_IN
+from course_utils.engine.starting_point import StartingPoint
 from course_utils.models import ResNet
 from course_utils.profiles import Profile
 from course_utils.recipes import Recipe

@@ -1,22 +1,25 @@
-"""A run's results: report.json for programs, and a self-contained report.html for people."""
+"""What a list of steps ends in: model.onnx, report.json for programs and report.html for people."""
 
 import base64
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from html import escape
-from pathlib import Path
 from typing import Any
 
 from course_utils._system.environment import hardware, versions
 from course_utils._system.files import write_atomically
-from course_utils.lesson.scoreboard import Scoreboard
+from course_utils.engine.steps import Engine
+from course_utils.lesson.scoreboard import Scoreboard, score_files
 from course_utils.lesson.tables import Table
 from course_utils.measure import weighted_layers
 from course_utils.plots.charts import scores_png
 from course_utils.storage.checkpoints import Checkpoint
+from course_utils.storage.export import onnx_bytes
 
 FORMAT = 1
+MODEL, FIGURES, PAGE = REPORT_FILES = ("model.onnx", "report.json", "report.html")
+_TARGETS = {"flops_budget": "FLOPs at most", "channel_divisor": "channels in multiples of"}
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem;
@@ -30,17 +33,23 @@ img { max-width: 100%; }
 
 
 def write_report(
-    folder: Path, board: Scoreboard, settings: Mapping[str, Any], stages: Mapping[str, Checkpoint], notes: Sequence[str]
-) -> None:
+    engine: Engine, stages: Mapping[str, Checkpoint], targets: Mapping[str, float], notes: Sequence[str]
+) -> Scoreboard:
+    """Scores every stage as an ONNX file, and keeps the last one's."""
+    data, folder, last = engine.data, engine.folder, list(stages)[-1]
+    models = {name: stage.model for name, stage in stages.items()}
+    files = {name: onnx_bytes(model, data.classes, data.image_shape) for name, model in models.items()}
+    write_atomically(folder / MODEL, files[last])
+    seconds = {name: stage.record["seconds"] for name, stage in stages.items()}
+    board = score_files({**files, last: folder / MODEL}, models, data, seconds, batch_size=1)
     report = {
         "format": FORMAT,
-        "dataset": board.dataset,
-        "profile": settings["profile"],
-        "seed": settings["seed"],
-        "flops_budget": settings["flops"],
-        "channel_divisor": settings["divisor"],
-        "classes": settings["classes"],
-        "image_shape": stages["baseline"].image_shape,
+        "dataset": data.name,
+        "profile": engine.profile.name,
+        "seed": engine.seed,
+        **targets,
+        "classes": data.classes,
+        "image_shape": data.image_shape,
         "notes": notes,
         "test_images": board.test_images,
         "method": board.method,
@@ -51,11 +60,14 @@ def write_report(
             for score in board.scores
         ],
     }
-    write_atomically(folder / "report.json", f"{json.dumps(report, indent=2)}\n".encode())
-    write_atomically(folder / "report.html", _page(report, board, stages).encode())
+    write_atomically(folder / FIGURES, f"{json.dumps(report, indent=2)}\n".encode())
+    write_atomically(folder / PAGE, _page(report, targets, board, stages).encode())
+    return board
 
 
-def _page(report: Mapping[str, Any], board: Scoreboard, stages: Mapping[str, Checkpoint]) -> str:
+def _page(
+    report: Mapping[str, Any], targets: Mapping[str, float], board: Scoreboard, stages: Mapping[str, Checkpoint]
+) -> str:
     first, last = board.scores[0], board.scores[-1]
     title = escape(f"Compression report: {board.dataset}")
     summary = (
@@ -68,7 +80,7 @@ def _page(report: Mapping[str, Any], board: Scoreboard, stages: Mapping[str, Che
     facts = {
         "profile": report["profile"],
         "seed": report["seed"],
-        "budget": f"{report['flops_budget'] / 1e6:.1f}M FLOPs, channels in multiples of {report['channel_divisor']}",
+        **{_TARGETS.get(name, name): f"{value:,}" for name, value in targets.items()},
         "input": " × ".join(map(str, report["image_shape"])) + ", RGB in [0, 1]",
         "hardware": report["hardware"],
         **report["versions"],
@@ -93,9 +105,10 @@ def _page(report: Mapping[str, Any], board: Scoreboard, stages: Mapping[str, Che
 
 
 def _widths(dataset: str, stages: Mapping[str, Checkpoint]) -> Table:
-    before, after = (weighted_layers(stages[name].model) for name in ("baseline", "pruned"))
-    widths = [(name, len(layer.weight), len(after[name].weight)) for name, layer in before.items()]
-    narrowed = [row for row in widths if row[1] != row[2]]
+    first, last = (list(stages.values())[at].model for at in (0, -1))
+    after = {name.removeprefix("steps."): len(layer.weight) for name, layer in weighted_layers(last).items()}
+    widths = [(name, len(layer.weight), after.get(name)) for name, layer in weighted_layers(first).items()]
+    narrowed = [row for row in widths if row[2] not in (row[1], None)]
     return Table(
         f"Output channels of the layers that were narrowed ({dataset})", ("layer", "before", "after"), narrowed
     )

@@ -10,21 +10,21 @@ from torch import nn
 
 from course_utils._system.errors import CourseError
 from course_utils._system.files import user_path
+from course_utils._system.settings import BUILT_IN, CIFAR10
 from course_utils._system.tensor_files import digest
 from course_utils.data import ImageData, load_data
 from course_utils.data.sources import is_own_folder
 from course_utils.engine.normalization import NORMALIZATIONS, Normalization, chosen_normalization
 from course_utils.engine.weights import Weights, load_weights, read_weights
-from course_utils.layers.int8 import Int8Network
-from course_utils.layers.own import Factory, OwnNetwork, build, source_of
+from course_utils.layers.own import OwnNetwork
+from course_utils.layers.rounding import refuse_rounded
 from course_utils.measure import accuracy, predict
 from course_utils.models import ResNet
 from course_utils.models.resnet import Normalize
 from course_utils.profiles import Settings
 from course_utils.recipes import Recipe
 from course_utils.storage.checkpoints import Checkpoint, load_checkpoint, reference_names
-
-BUILT_IN = ("cifar10", "shapes")
+from course_utils.storage.factories import Factory, build, source_of
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,7 @@ def starting_point(
     image_size: int | None,
     classes: Sequence[str] | None,
 ) -> StartingPoint:
-    is_checkpoint = isinstance(model, str | Path) and (
-        model in reference_names("cifar10") or user_path(model).is_file()
-    )
+    is_checkpoint = isinstance(model, str | Path) and (model in reference_names(CIFAR10) or user_path(model).is_file())
     if isinstance(model, str | Path) and str(model).endswith(".py"):
         raise CourseError(f"{model} names a file but no function.\nWrite {model}:FUNCTION.")
     if (is_checkpoint or model is None) and (weights is not None or normalize is not None):
@@ -94,10 +92,7 @@ def starting_point(
 
 
 def _from_checkpoint(name: str, given: Checkpoint, data: ImageData, factory: Factory | None) -> StartingPoint:
-    if isinstance(given.model, Int8Network):
-        raise CourseError(
-            f"{name} is in int8 already, so it cannot be pruned.\nName a float checkpoint, such as baseline."
-        )
+    refuse_rounded(given.model, "prune")
     if (given.classes, given.image_shape) != (data.classes, data.image_shape):
         raise CourseError(
             f"{name} is for {given.image_shape} images of {list(given.classes)}, "

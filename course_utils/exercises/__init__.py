@@ -42,6 +42,7 @@ def check(answer: Callable[..., Any]) -> Verdict:
 
 
 def hint(exercise: Callable[..., Any] | str) -> None:
+    """Print a nudge towards the solution."""
     print(_find(exercise).hint)
 
 

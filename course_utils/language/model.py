@@ -1,6 +1,7 @@
 """Language models from transformers, in the form that the course's functions expect."""
 
 import importlib
+import json
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from course_utils._system.environment import pip_command
 from course_utils._system.errors import CourseError
 from course_utils._system.files import user_path
 from course_utils._system.notices import hide_known_notices
+from course_utils._system.randomness import seeded
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 TINY = "tiny"
@@ -19,6 +21,8 @@ TINY = "tiny"
 
 class LanguageModel(nn.Module):
     """Takes tokens, N x length, and gives the logits of each one's successor. `network` is transformers' own model."""
+
+    FAMILY = "language model"
 
     def __init__(self, network: Any) -> None:
         super().__init__()
@@ -28,15 +32,18 @@ class LanguageModel(nn.Module):
         logits: Tensor = self.network(tokens, use_cache=False).logits
         return logits
 
+    def architecture(self) -> dict[str, Any]:
+        config = json.loads(self.network.config.to_json_string())
+        config.pop("_name_or_path", None)  # may be a private path
+        return {"config": config}
+
 
 def import_transformers() -> Any:
     hide_known_notices()
     try:
         transformers = importlib.import_module("transformers")
     except ImportError as error:
-        raise CourseError(
-            f"Language models need transformers.\nRun: {pip_command('transformers>=5.5,<5.24')}"
-        ) from error
+        raise CourseError(f"Language models need transformers.\nRun: {pip_command('transformers')}") from error
     transformers.logging.disable_progress_bar()
     return transformers
 
@@ -84,6 +91,5 @@ def _tiny(transformers: Any) -> Any:
         num_key_value_heads=2,
         tie_word_embeddings=True,
     )
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(0)
+    with seeded(0):
         return transformers.LlamaForCausalLM(config)

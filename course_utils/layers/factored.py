@@ -1,6 +1,5 @@
 """A layer replaced by two or three thinner ones."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,7 +20,6 @@ class Factored(nn.Sequential):
         if isinstance(layer, nn.Linear):
             assert isinstance(rank, int)
             super().__init__(nn.Linear(inputs, rank, bias=False), nn.Linear(rank, outputs, **last))
-            self.in_features, self.out_features = inputs, outputs
         else:
             names = ("kernel_size", "stride", "padding", "dilation", "padding_mode")
             spatial = {name: getattr(layer, name) for name in names}
@@ -29,25 +27,22 @@ class Factored(nn.Sequential):
             squeeze = [] if isinstance(rank, int) else [nn.Conv2d(inputs, rank_in, 1, bias=False)]
             core = nn.Conv2d(rank_in, rank_out, **spatial, bias=False)
             super().__init__(*squeeze, core, nn.Conv2d(rank_out, outputs, 1, **last))
-            self.in_channels, self.out_channels = inputs, outputs
         self.rank = rank
-        self.whole = (copy.deepcopy(layer).to("meta"),)  # the layer's shape alone. A tuple hides it from modules()
         self.to(layer.weight.device, layer.weight.dtype).train(layer.training)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("in_channels", "in_features", "out_channels", "out_features"):  # pruning may change them
+            return getattr(self[0 if name.startswith("in") else -1], name)
+        return super().__getattr__(name)
 
 
 def convert(model: nn.Module, ranks: Mapping[str, Rank]) -> None:
     """Give `model`, in place, the shape that `describe` gave."""
     for name, rank in ranks.items():
         layer: Any = model.get_submodule(name)
-        model.set_submodule(name, Factored(layer, rank))
+        if not isinstance(layer, Factored):  # a user's factory may build it so
+            model.set_submodule(name, Factored(layer, rank))
 
 
 def describe(model: nn.Module) -> dict[str, Rank]:
     return {name: layer.rank for name, layer in model.named_modules() if isinstance(layer, Factored)}
-
-
-def revert(model: nn.Module) -> None:
-    """Give `model` its unfactored shape again, in place. Those layers' weights are lost."""
-    for name in reversed(describe(model)):  # a piece may have been factored in its turn
-        layer: Any = model.get_submodule(name)
-        model.set_submodule(name, layer.whole[0].to_empty(device="cpu"))

@@ -50,7 +50,7 @@ def layer_at(graph: fx.GraphModule, node: fx.Node) -> nn.Module | None:
     return graph.get_submodule(str(node.target)) if node.op == "call_module" else None
 
 
-def fold_batchnorm(model: nn.Module) -> nn.Module:
+def folded(model: nn.Module) -> nn.Module:
     """A copy for evaluation, with the same outputs. Each folded BatchNorm becomes an `nn.Identity`."""
     model = copy.deepcopy(model).eval()
     graph = trace(model)

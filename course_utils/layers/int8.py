@@ -2,14 +2,13 @@
 
 import operator
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
 from course_utils._system.errors import CourseError
-from course_utils.layers.folding import fold_batchnorm, layer_at, trace
+from course_utils.layers.folding import folded, layer_at, trace
 from course_utils.layers.quantized import QuantizedConv2d, QuantizedLinear, QuantizedWeights, Quantizer
 
 
@@ -18,8 +17,6 @@ class Int8Network(nn.Module):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.float_type = type(model)
-        self.float_architecture: dict[str, Any] = getattr(model, "architecture", dict)()
         self.steps = _quantized_steps(model)
         if not any(self.layers_with_inputs()):
             raise CourseError("The model has no convolution or linear layer inside it.\nThere is nothing to quantize.")
@@ -48,7 +45,7 @@ def layers_with_inputs(steps: fx.GraphModule) -> Iterator[tuple[fx.Node, Quantiz
 
 
 def _quantized_steps(model: nn.Module) -> fx.GraphModule:
-    steps = trace(fold_batchnorm(model))
+    steps = trace(folded(model))
     _drop_idle_layers(steps)
     for name in dict.fromkeys(str(node.target) for node in steps.graph.nodes if node.op == "call_module"):
         layer = steps.get_submodule(name)

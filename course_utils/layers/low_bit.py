@@ -1,5 +1,6 @@
 """Layers whose weights, and perhaps inputs, are in one of `number_formats`. They compute in float32."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -85,6 +86,8 @@ def convert(model: nn.Module, layers: Mapping[str, Mapping[str, Any]]) -> None:
     shared: dict[Tensor, Rounded | Packed] = {}
     for name, settings in layers.items():
         layer: Any = model.get_submodule(name)
+        if isinstance(layer, LowBit):  # a user's factory may build it so
+            continue
         weight = layer.weight
         if weight not in shared:
             shared[weight] = (Packed if settings["packed"] else Rounded)(as_rows(weight), settings["format"])
@@ -108,12 +111,7 @@ def describe(model: nn.Module) -> dict[str, dict[str, Any]]:
     }
 
 
-def revert(model: nn.Module) -> None:
-    """Make the layers plain again, in place, with their rounded weights."""
-    plain_types = {low_bit: plain for plain, low_bit in LOW_BIT_TYPES.items()}
-    for name in describe(model):
-        layer: Any = model.get_submodule(name)
-        weight = layer.weight.detach().contiguous()
-        del layer.stored, layer.round_input, layer.weight_shape
-        layer.__class__ = plain_types[type(layer)]
-        layer.weight = nn.Parameter(weight)
+def packed(model: nn.Module) -> nn.Module:
+    """A copy that holds the real bytes of every rounded weight."""
+    copies = {id(each): Packed(each.rows, each.format) for each in model.modules() if isinstance(each, Rounded)}
+    return copy.deepcopy(model, memo=copies)  # takes these as the copies, so the floats are never duplicated

@@ -20,6 +20,7 @@ class Quantizer(nn.Module):
     """Rounds an activation to uint8. The scale is learned as a logarithm, which keeps it positive."""
 
     zero_point: Tensor
+    is_enabled = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -27,6 +28,8 @@ class Quantizer(nn.Module):
         self.register_buffer("zero_point", torch.zeros((), dtype=torch.uint8))
 
     def forward(self, x: Tensor) -> Tensor:
+        if not self.is_enabled:
+            return x
         zero_point = int(self.zero_point)
         return fake_quantize(x, self.log_scale.exp(), -zero_point, ACTIVATION_LIMIT - zero_point)
 

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -47,11 +48,12 @@ def gap(first: Sequence[float], second: Sequence[float]) -> Gap:
     difference = statistics.fmean(first) - statistics.fmean(second)
     if min(len(first), len(second)) < 2:
         return Gap(difference, math.inf)
-    variances = [statistics.variance(each) / len(each) for each in (first, second)]
-    if not any(variances):
+    if len(set(first)) == len(set(second)) == 1:
         return Gap(difference, 0.0)
-    freedom = sum(variances) ** 2 / (variances[0] ** 2 / (len(first) - 1) + variances[1] ** 2 / (len(second) - 1))
-    return Gap(difference, float(stats.t.ppf(0.975, freedom)) * math.sqrt(sum(variances)))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Precision loss occurred")  # an arm whose seeds all agree
+        interval = stats.ttest_ind(first, second, equal_var=False).confidence_interval()
+    return Gap(difference, float(interval.high - interval.low) / 2)
 
 
 def summary(

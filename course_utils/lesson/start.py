@@ -1,6 +1,5 @@
 """What every lesson starts with: its settings, its data, and the checkpoints that it builds on."""
 
-import importlib
 import inspect
 import os
 import time
@@ -26,7 +25,6 @@ from course_utils.storage.checkpoints import SUFFIX, Checkpoint, load_checkpoint
 
 _MADE_IN = {"baseline": "01", "subnet": "02", "pruned": "03"}
 _CURVE_POINTS = 6
-DRIVE = Path("/content/drive")
 
 
 @dataclass(frozen=True)
@@ -133,8 +131,6 @@ def start_language_lesson(
 def _settings(profile: str | None, data: str | Path | None, seed: int | None, home: str | Path | None) -> Settings:
     hide_known_notices()
     keep_freed_memory()
-    if (home or os.environ.get("COURSE_HOME")) == "drive":
-        home = _on_google_drive()
     return read_settings(profile=profile, data=data, seed=seed, home=home)
 
 
@@ -142,16 +138,6 @@ def _begin(settings: Settings, subject: object, device: torch.device) -> None:
     torch.manual_seed(settings.seed)
     torch.backends.cudnn.allow_tf32 = False  # lessons check hand-written results to float32's precision
     print(f"{subject}\nprofile {settings.profile.name}, seed {settings.seed}, device {device}")
-
-
-def _on_google_drive() -> Path:
-    try:
-        drive = importlib.import_module("google.colab.drive")
-    except ImportError as error:
-        raise CourseError('HOME = "drive" works only on Colab.\nSet HOME to None, or to a folder.') from error
-    if not (DRIVE / "MyDrive").is_dir():
-        drive.mount(str(DRIVE))
-    return DRIVE / "MyDrive" / "compression-course-work"
 
 
 def show_source(code: Any) -> None:

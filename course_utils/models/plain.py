@@ -2,17 +2,16 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import nn
 
+from course_utils._system.randomness import seeded
 from course_utils.models.resnet import CIFAR10_MEAN, CIFAR10_STD, Normalize
 
 
 def plain_cnn(widths: Sequence[int] = (16, 32, 64, 64), *, classes: int = 10, seed: int = 0) -> nn.Sequential:
     """One 3x3 convolution for each width. The image is halved before each one that widens it."""
     layers: list[nn.Module] = [Normalize(CIFAR10_MEAN, CIFAR10_STD)]
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         for index, (before, width) in enumerate(zip([3, *widths], widths, strict=False)):
             if index and width > before:
                 layers.append(nn.MaxPool2d(2))

@@ -68,6 +68,8 @@ class ResNet(nn.Module):
     With a `seed`, the initial weights depend on it alone.
     """
 
+    FAMILY = "resnet"
+
     def __init__(
         self,
         depth: int = 20,

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from course_utils._system.errors import CourseError
+from course_utils._system.randomness import seeded
 from course_utils.models.resnet import CIFAR10_MEAN, CIFAR10_STD, Normalize
 
 SIDE = 32
@@ -38,6 +39,8 @@ class TransformerBlock(nn.Module):
 class VisionTransformer(nn.Module):
     """Cuts an image in [0, 1] into square patches, and treats each as a token. One block per hidden width."""
 
+    FAMILY = "vision transformer"
+
     def __init__(
         self,
         width: int = 64,
@@ -57,8 +60,7 @@ class VisionTransformer(nn.Module):
             )
         self.heads, self.patch = heads, patch
         self.normalize = Normalize(CIFAR10_MEAN, CIFAR10_STD)
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(seed)
+        with seeded(seed):
             self.embed = nn.Conv2d(3, width, patch, stride=patch)
             self.position = nn.Parameter(0.3 * torch.randn((SIDE // patch) ** 2, width))
             self.blocks = nn.Sequential(*(TransformerBlock(width, hidden, heads) for hidden in hidden_widths))

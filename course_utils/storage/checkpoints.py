@@ -1,36 +1,33 @@
 """Checkpoints: safetensors files that describe their own architecture, so they open without pickle."""
 
-import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from course_utils._system.devices import default_device
 from course_utils._system.errors import CourseError
 from course_utils._system.files import user_path
-from course_utils._system.settings import BUNDLED
+from course_utils._system.settings import BUNDLED, CIFAR10
 from course_utils._system.tensor_files import read_tensors, write_tensors
 from course_utils.data.splits import ImageData
-from course_utils.layers import factored, low_bit
-from course_utils.layers.int8 import Int8Network
-from course_utils.layers.own import Factory, OwnNetwork, rebuild
+from course_utils.layers.changes import Change, record_of, replayed
+from course_utils.layers.own import OwnNetwork
 from course_utils.measure import IMAGE_SHAPE
 from course_utils.models import ResNet, VisionTransformer
 from course_utils.recipes import Recipe
+from course_utils.storage.factories import Factory, build, is_torchvision_name
+from course_utils.storage.migrations import checkpoint_fields
 from course_utils.storage.sparse import pack_all, unpack_all
 
 KIND = "checkpoint"
-FORMAT = 1
+FORMAT = 2
 SUFFIX = ".safetensors"
 REFERENCE_FOLDER = BUNDLED / "data" / "checkpoints"
-_FAMILIES: dict[str, type[nn.Module]] = {
-    "resnet": ResNet,
-    "vision transformer": VisionTransformer,
-    "own": OwnNetwork,
-}
+_PLAIN_LAYERS = "Remove any masks, wrappers or replaced layers, then save it."
+_FAMILIES = {kind.FAMILY: kind for kind in (ResNet, VisionTransformer)}
 
 
 @dataclass(frozen=True)
@@ -57,15 +54,20 @@ def save_checkpoint(
 ) -> None:
     """Write `model`, which was trained on `data`, atomically. `record` is anything that JSON can hold.
 
-    With `sparse`, the file leaves the zeros out.
+    With `sparse`, the file leaves the zeros out. A network that is not the course's needs its `factory` to load.
     """
-    architecture = _describe(model)
-    if "source" not in architecture:
+    if not isinstance(data, ImageData):
+        raise CourseError("A checkpoint holds an image classifier.\nStore a language model with language.save_packed.")
+    history = record_of(model)
+    if history.original["family"] in _FAMILIES:
         # Finding out now that it would not load is better than finding out next week.
-        _build(architecture, model.state_dict(), "This model")
+        _built(history.original, history.changes, model.state_dict(), "This model")
+    elif any(name.endswith(("_orig", "_amax")) for name in model.state_dict()):
+        raise CourseError(f"This model holds another library's masks or quantizers.\n{_PLAIN_LAYERS}")
     tensors, sparse_shapes = pack_all(model.state_dict()) if sparse else (model.state_dict(), {})
     fields = {
-        "architecture": architecture,
+        "architecture": history.original,
+        "changes": history.changes,
         "dataset": data.name,
         "classes": data.classes,
         "image_shape": data.image_shape,
@@ -80,14 +82,16 @@ def load_checkpoint(name: str | Path, dataset: str | None = None, *, factory: Fa
     """Open a file, or a reference checkpoint such as "baseline".
 
     With a `dataset`, a checkpoint for any other is refused. Without one, names mean CIFAR-10's.
-    A network of your own needs its `factory` again, unless it is one of torchvision's.
+    A network of your own needs its `factory` again, unless `run` was given it by its torchvision name.
     """
-    path = _resolve(name, dataset or "cifar10")
+    path = _resolve(name, dataset or CIFAR10)
     tensors, fields = read_tensors(path, KIND, FORMAT)
     try:
         tensors = unpack_all(tensors, fields.get("sparse", {}))
+        fields = checkpoint_fields(fields)
+        model = _built(fields["architecture"], fields["changes"], tensors, str(path), factory, len(fields["classes"]))
         checkpoint = Checkpoint(
-            model=_build(fields["architecture"], tensors, str(path), factory).to(default_device()).eval(),
+            model=model.to(default_device()).eval(),
             dataset=fields["dataset"],
             classes=tuple(fields["classes"]),
             recipe=fields["recipe"] and Recipe(**fields["recipe"]),
@@ -95,7 +99,7 @@ def load_checkpoint(name: str | Path, dataset: str | None = None, *, factory: Fa
             sha256=fields["sha256"],
             image_shape=tuple(fields.get("image_shape", IMAGE_SHAPE)),
         )
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise CourseError(f"{path} has a damaged description ({error}).\nCopy it again, or make it anew.") from error
     if dataset not in (None, checkpoint.dataset):
         raise CourseError(
@@ -122,43 +126,43 @@ def _resolve(name: str | Path, dataset: str) -> Path:
     return path
 
 
-def _describe(model: nn.Module) -> dict[str, Any]:
-    changes = {"factored": factored.describe(model), "low_bit": low_bit.describe(model)}
-    if any(changes.values()):
-        plain = copy.deepcopy(model)
-        low_bit.revert(plain)
-        factored.revert(plain)
-        return _describe(plain) | changes
-    kind = model.float_type if isinstance(model, Int8Network) else type(model)
-    for family, known in _FAMILIES.items():
-        if issubclass(kind, known):
-            if isinstance(model, Int8Network):
-                return {"family": f"int8 {family}", **model.float_architecture}
-            return {"family": family, **cast(Any, model).architecture()}
-    raise CourseError(
-        f"A checkpoint cannot describe this {kind.__name__}, only the course's networks and `compress`'s.\n"
-        "Save its state_dict() with safetensors or torch.save."
-    )
-
-
-def _build(
-    architecture: Mapping[str, Any], tensors: Mapping[str, Any], subject: str, factory: Factory | None = None
+def _built(
+    original: Mapping[str, Any],
+    changes: Sequence[Change],
+    tensors: Mapping[str, Tensor],
+    subject: str,
+    factory: Factory | None = None,
+    classes: int = 0,
 ) -> nn.Module:
-    arguments = dict(architecture)
-    family = str(arguments.pop("family"))
-    ranks, formats = arguments.pop("factored", {}), arguments.pop("low_bit", {})
-    if (kind := _FAMILIES.get(family.removeprefix("int8 "))) is None:
-        raise CourseError(f"{subject} holds a {family!r}, which this release cannot build.\nUpgrade the course.")
-    model = rebuild(**arguments, factory=factory) if kind is OwnNetwork else kind(**arguments, seed=0)
-    factored.convert(model, ranks)
-    low_bit.convert(model, formats)
-    if family.startswith("int8 "):
-        model = Int8Network(model)
+    model = _original(original, subject, factory, classes)
     try:
+        model = replayed(model, original, changes)
         model.load_state_dict(tensors)
-    except RuntimeError as error:
+    except (AttributeError, RuntimeError) as error:
+        if "source" in original:
+            raise CourseError(
+                "The factory makes other layers than the checkpoint holds.\n"
+                f"Name the one that made it: {original['source']}."
+            ) from error
+        cause = str(error).splitlines()[-1].strip()[:200]
         raise CourseError(
-            f"{subject} has tensors that do not fit a plain {family}: {str(error).splitlines()[1].strip()[:200]}\n"
-            "Remove any masks, wrappers or replaced layers, then save it."
+            f"{subject} has tensors that do not fit a {original['family']} and its recorded changes: {cause}\n"
+            f"{_PLAIN_LAYERS}"
         ) from error
     return model
+
+
+def _original(original: Mapping[str, Any], subject: str, factory: Factory | None, classes: int) -> nn.Module:
+    """Only the caller's `factory` is run, never code that a file names."""
+    arguments = dict(original)
+    if (family := arguments.pop("family")) in _FAMILIES:
+        return _FAMILIES[family](**arguments, seed=0)
+    if family not in (OwnNetwork.FAMILY, "other"):
+        raise CourseError(f"{subject} holds a {family!r}, which this release cannot build.\nUpgrade the course.")
+    if factory is None and not is_torchvision_name(original["source"]):
+        raise CourseError(
+            f"This checkpoint holds a network of your own, which {original['source']} made.\n"
+            "Name what builds it: --factory FILE.py:FUNCTION on the command line, or factory= in Python."
+        )
+    network = build(factory or original["source"], original.get("classes", classes))
+    return network if family == "other" else OwnNetwork(network, **arguments, mean=(0.0,) * 3, std=(1.0,) * 3)

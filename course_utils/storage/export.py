@@ -13,6 +13,7 @@ from course_utils._system.errors import CourseError
 from course_utils._system.files import user_path, writable_folder, write_atomically
 from course_utils._system.notices import hide_known_notices
 from course_utils._system.runtime import OnnxModel
+from course_utils.layers import low_bit
 from course_utils.layers.int8 import Int8Network
 from course_utils.measure import IMAGE_SHAPE
 from course_utils.storage.export_int8 import with_integers
@@ -43,6 +44,12 @@ def onnx_bytes(model: nn.Module, classes: Sequence[str] = (), image_shape: tuple
             "The model holds Model Optimizer's quantizers, which only simulate integers.\n"
             "Export quantization.to_int8(model, batches), which keeps their ranges."
         )
+    for name, layer in low_bit.describe(model).items():
+        if layer["format"] != "int8":
+            raise CourseError(
+                f"The weights of {name} are in {layer['format']}, and the course exports only floats and int8.\n"
+                "Store this model with save_checkpoint, or export quantization.to_int8 of the float one."
+            )
     model = copy.deepcopy(model).cpu().eval()
     images = torch.rand(16, *image_shape, generator=torch.Generator().manual_seed(0))
     try:

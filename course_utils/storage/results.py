@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from course_utils._system.errors import CourseError
-from course_utils._system.files import write_atomically
+from course_utils._system.files import user_path, write_atomically
 from course_utils._system.settings import BUNDLED
 
 FORMAT = 1
@@ -15,7 +15,7 @@ RESULTS_FOLDER = BUNDLED / "data" / "results"
 def load_results(study: str | Path) -> list[dict[str, Any]]:
     """The rows of a shipped study, by name, or of a file."""
     shipped = {path.stem: path for path in sorted(RESULTS_FOLDER.glob("*.jsonl"))}
-    path = shipped.get(str(study), Path(study))
+    path = shipped.get(str(study), user_path(study))
     if not path.is_file():
         raise CourseError(f"{study} is neither a results file nor a shipped study.\nName one of: {', '.join(shipped)}.")
     rows = []

@@ -15,6 +15,7 @@ def pack(tensor: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def unpack(bits: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
+    """The tensor of this `shape` that `pack` was given."""
     kept = torch.from_numpy(np.unpackbits(bits.numpy(), count=math.prod(shape))).bool()
     return torch.zeros(len(kept), dtype=values.dtype).masked_scatter(kept, values).view(*shape)
 

@@ -12,11 +12,10 @@ from course_utils._system.files import writable_folder
 from course_utils._system.tensor_files import digest, read_tensors, write_tensors
 from course_utils.data.protocol import Data
 from course_utils.recipes import Recipe
+from course_utils.storage.migrations import training_state_tensors
 
 KIND = "training state"
-FORMAT = 1
-# What an optimizer keeps for each parameter, and its name in the file.
-_OPTIMIZER_GROUPS = {"momentum_buffer": "momentum", "exp_avg": "mean", "exp_avg_sq": "square", "step": "steps"}
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,8 @@ def fingerprint(model: nn.Module, data: Data, recipe: Recipe, seed: int, loss: o
     tensors = {f"{name}.{part}": tensor for name, split in splits.items() for part, tensor in vars(split).items()}
     parts = (digest(model.state_dict()), digest(tensors), recipe.chosen(), seed)
     loss_name = "" if loss is None else getattr(loss, "__qualname__", type(loss).__qualname__)
+    if hasattr(loss, "resume_key"):
+        loss_name = loss.resume_key()
     return hashlib.sha256(f"{parts}{loss_name}".encode()).hexdigest()
 
 
@@ -62,17 +63,6 @@ class TrainingState:
             return False
         return len(self.history) - 1 - self.history.index(self.best) >= patience
 
-    def update(self, loss: Tensor, rate_share: float) -> None:
-        """One gradient step, at `rate_share` of each optimizer's peak rate."""
-        self.model.zero_grad()
-        self.scaler.scale(loss).backward()  # scaling is on only for float16, whose small gradients underflow
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = rate_share * optimizer.defaults["lr"]
-            self.scaler.step(optimizer)
-        self.scaler.update()
-        self.step += 1
-
     def average(self, steps: int) -> None:
         """Move `checked` towards `model`. Until there have been so many `steps`, it is their plain mean."""
         for mean, value in zip(self.checked.state_dict().values(), self.model.state_dict().values(), strict=True):
@@ -92,13 +82,8 @@ class TrainingState:
         groups = {"model": self.model.state_dict(), "best": self.best_weights}
         if self.checked is not self.model:
             groups["average"] = self.checked.state_dict()
-        for key, group in _OPTIMIZER_GROUPS.items():
-            groups[group] = {
-                names[parameter]: state[key]
-                for optimizer in self.optimizers
-                for parameter, state in optimizer.state.items()
-                if key in state
-            }
+        for optimizer in self.optimizers:
+            groups |= {f"optimizer/{names[parameter]}": state for parameter, state in optimizer.state.items()}
         tensors = {f"{group}/{name}": value for group, values in groups.items() for name, value in values.items()}
         history = [asdict(check) for check in self.history]
         fields = {"run": run, "seconds": self.seconds, "history": history, "scaler": self.scaler.state_dict()}
@@ -116,6 +101,8 @@ class TrainingState:
                 "Name another file, or delete this one to start afresh."
             )
 
+        tensors = training_state_tensors(tensors, fields)
+
         def group(prefix: str) -> dict[str, Tensor]:
             return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
 
@@ -127,11 +114,17 @@ class TrainingState:
         self.step, self.seconds = self.history[-1].step, fields["seconds"]
         if fields["scaler"]:
             self.scaler.load_state_dict(fields["scaler"])
-        parameters = dict(self.model.named_parameters())
-        owners = {p: each for each in self.optimizers for shared in each.param_groups for p in shared["params"]}
-        for key, prefix in _OPTIMIZER_GROUPS.items():
-            for name, value in group(f"{prefix}/").items():
-                parameter = parameters[name]
-                # Same device and memory layout as the parameter, as in an unbroken run.
-                restored = value if key == "step" else torch.empty_like(parameter).copy_(value)
-                owners[parameter].state[parameter][key] = restored
+        names: dict[Tensor, str] = {parameter: name for name, parameter in self.model.named_parameters()}
+        for optimizer in self.optimizers:
+            parameters = (parameter for each in optimizer.param_groups for parameter in each["params"])
+            state = {
+                index: {key: _laid_out_like(parameter, value) for key, value in saved.items()}
+                for index, parameter in enumerate(parameters)
+                if (saved := group(f"optimizer/{names[parameter]}/"))
+            }
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+
+
+def _laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:
+    """As in an unbroken run, so that the sums round alike."""
+    return torch.empty_like(parameter).copy_(value) if value.ndim and value.shape == parameter.shape else value

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torchvision import models
 
 from course_utils import CourseError, load_checkpoint, measure, save_checkpoint
@@ -60,3 +61,37 @@ def test_networks_without_free_channels_are_explained(small_resnet):
         channel_groups(nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(3600, 10)))
     with pytest.raises(CourseError, match="does not select channels"):
         remove_channels(small_resnet, select(criteria.magnitude(small_resnet), 0.5))
+
+
+class Activated(nn.Module):
+    def __init__(self, activation):
+        super().__init__()
+        self.first, self.activation, self.second = nn.Conv2d(3, 8, 3), activation, nn.Conv2d(8, 2, 3)
+
+    def forward(self, x):
+        return self.second(self.activation(self.first(x)))
+
+
+LAYERS = "LeakyReLU Tanh ELU CELU SELU Mish Softplus Softsign Hardtanh LogSigmoid RReLU Tanhshrink PReLU Dropout2d"
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [
+        *(getattr(nn, name)() for name in LAYERS.split()),
+        *(nn.PReLU(8), nn.Threshold(0.1, 2), nn.AdaptiveMaxPool2d(4)),
+        *(F.leaky_relu, F.tanh, F.elu, F.hardswish, torch.tanh, torch.sigmoid, torch.relu_),
+        lambda x: x.relu().tanh(),
+    ],
+)
+def test_channels_are_followed_through_any_activation(activation):
+    model, images = Activated(activation).eval(), torch.rand(2, 3, 8, 8)
+    narrow = remove_channels(model, masks := halved(model))
+    assert narrow.first.out_channels == 4
+    torch.testing.assert_close(narrow(images), apply_masks(model, masks)(images))
+
+
+@pytest.mark.parametrize("mixing", [nn.Softmax(dim=1), nn.LocalResponseNorm(3), nn.ChannelShuffle(2)])
+def test_channels_that_are_mixed_stay(mixing):
+    with pytest.raises(CourseError, match="no channel that can be removed"):
+        channel_groups(Activated(mixing))

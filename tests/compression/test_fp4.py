@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 from course_utils import CourseError, Recipe, load_checkpoint, measure, save_checkpoint, train
-from course_utils.compression import fp4, low_rank
+from course_utils.compression import criteria, fp4, low_rank, sparsity
+from course_utils.compression.sparse_training import train_masked
 from tests.helpers import same_weights
 
 IMAGES = torch.rand(6, 3, 32, 32, generator=torch.Generator().manual_seed(0))
@@ -109,3 +110,24 @@ def test_a_broken_weight_is_named(small_resnet, value):
 def test_misuse_is_explained(small_resnet, call, message):
     with pytest.raises(CourseError, match=message):
         call(small_resnet)
+
+
+def test_masks_hold_while_a_rounded_model_trains(small_resnet, shapes):
+    masks = sparsity.select(criteria.magnitude(small_resnet), 0.5)
+    recipe = Recipe(epochs=1, learning_rate=0.1, batch_size=50)
+    trained = train_masked(fp4.quantize(small_resnet), masks, shapes, recipe).model
+    assert all(not trained.get_submodule(name).weight[~mask].any() for name, mask in masks.items())
+    assert trained.conv1.weight.any()
+
+
+def test_gradients_are_not_mistaken_for_zero_on_rounded_weights(small_resnet, shapes):
+    with pytest.raises(CourseError, match="conv1 are in nvfp4 already"):
+        criteria.taylor(fp4.quantize(small_resnet), shapes.train.batches())
+
+
+def test_the_float_layers_of_a_partly_rounded_model_can_still_be_narrowed_and_factored(small_resnet):
+    model = fp4.quantize(small_resnet, {"layer1.0.conv2": "nvfp4"})
+    assert list(sparsity.per_channel(model, criteria.magnitude(model))) == ["layer2.0.conv1", "layer3.0.conv1"]
+    assert "layer1.0.conv2" not in low_rank.choose_ranks(model, "80%", multiple=1)
+    with pytest.raises(CourseError, match="in nvfp4 already"):
+        low_rank.factor(model, {"layer1.0.conv2": 2})

@@ -12,8 +12,8 @@ from course_utils import CourseError, OnnxModel, compress, load_checkpoint, meas
 from course_utils.cli import main
 from course_utils.compression import batchnorm
 from course_utils.data import load_data
-from course_utils.engine import stages
-from course_utils.layers.own import build
+from course_utils.engine import techniques
+from course_utils.storage.factories import build
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="Windows allows no < in a folder's name")
 
@@ -123,7 +123,7 @@ def test_a_normalisation_that_does_not_suit_the_weights_is_pointed_out(monkeypat
     network[-1].weight.data *= torch.tensor([[0.0], [1], [2]])
     network[-1].bias.data = torch.tensor([0, -0.25, -0.85])  # thresholds on the brightness, in [0, 1]
     torch.save(network.state_dict(), "weights.pth")
-    monkeypatch.setattr("course_utils.engine.pipeline._stages", exit_early)
+    monkeypatch.setattr("course_utils.engine.steps.Engine.run", exit_early)
     assert run("--model", "nets.py:vgg", "--weights", "weights.pth") == 1
     assert "With --normalize none it scores about 100%" in capsys.readouterr().out
 
@@ -151,7 +151,7 @@ def exit_early(*_):
 )
 def test_bad_input_is_refused_before_training(options, cause, tmp_path, monkeypatch, capsys):
     (tmp_path / "broken.py").write_text("def vgg(:")
-    monkeypatch.delattr(stages, "train")
+    monkeypatch.delattr(techniques, "train")
     assert run(*options) == 1
     message = capsys.readouterr().err
     assert cause in message and len(message.splitlines()) == 2 and not (tmp_path / "run" / "run.json").exists()

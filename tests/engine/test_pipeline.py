@@ -14,11 +14,11 @@ from filelock import FileLock
 from course_utils import load_checkpoint, save_checkpoint
 from course_utils.cli import main
 from course_utils.data import load_data
-from course_utils.engine import pipeline, stages
-from course_utils.engine.pipeline import STAGES
+from course_utils.engine import techniques
 from course_utils.profiles import PROFILES
 from tests.helpers import same_weights
 
+STAGES = ("baseline", "pruned", "fine_tuned", "distilled", "int8")
 RUN = ["run", "--profile", "smoke", "--data", "shapes", "--seed", "3"]
 
 
@@ -35,7 +35,7 @@ def finished(tmp_path_factory):
 
 @pytest.fixture
 def no_training(monkeypatch):
-    monkeypatch.setattr(stages, "train", lambda *_, **__: pytest.fail("training started"))
+    monkeypatch.setattr(techniques, "train", lambda *_, **__: pytest.fail("training started"))
 
 
 def test_the_report_describes_the_files(finished):
@@ -54,7 +54,14 @@ def test_the_report_describes_the_files(finished):
     test = load_data("shapes", images=PROFILES["smoke"].images).test
     (logits,) = onnxruntime.InferenceSession(finished / "model.onnx").run(None, {"images": (test.images / 255).numpy()})
     assert 100 * (logits.argmax(1) == test.labels.numpy()).mean() == pytest.approx(int8["test_accuracy"])
-    assert set(contents(finished)) == {*pipeline.OUTPUTS, "run.json"}
+    assert set(contents(finished)) == {
+        *(f"{stage}.safetensors" for stage in STAGES),
+        "pruned.modelopt.pth",
+        "model.onnx",
+        "report.json",
+        "report.html",
+        "run.json",
+    }
 
 
 def test_the_page_is_self_contained(finished):

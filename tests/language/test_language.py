@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from course_utils import CourseError, Recipe, language, measure
-from course_utils.compression import criteria, fp4, regimes
+from course_utils.compression import criteria, fp4, low_rank, regimes
 from course_utils.compression.distillation import distill
 from course_utils.language.model import SMOLLM2
 
@@ -48,6 +48,14 @@ def test_a_packed_file_loads_to_the_same_perplexity_and_holds_the_tied_embedding
     assert loaded.network.lm_head.stored is loaded.network.model.embed_tokens.stored
     assert measure.count_parameters(loaded) == measure.count_parameters(model)
     assert 0 < (tmp_path / "model").stat().st_size - measure.count_bytes(packed) < 16_000
+
+
+def test_a_packed_file_keeps_the_techniques_before_it(tiny, tmp_path):
+    model, _, text = tiny
+    packed = fp4.pack(fp4.quantize(low_rank.factor(model, {"network.model.layers.0.mlp.up_proj": 8})))
+    language.save_packed(packed, tmp_path / "model")
+    loaded = language.load_packed(tmp_path / "model")
+    assert language.perplexity(loaded, text.test) == language.perplexity(packed, text.test)
 
 
 def test_only_a_packed_model_is_saved(tiny, tmp_path):

@@ -53,6 +53,6 @@ def test_one_setting_keeps_work_on_google_drive(monkeypatch, tmp_path):
         start_lesson(home="drive")
     drive = SimpleNamespace(mount=lambda place: Path(place, "MyDrive").mkdir(parents=True))  # raises if mounted twice
     monkeypatch.setitem(sys.modules, "google.colab.drive", drive)
-    monkeypatch.setattr("course_utils.lesson.start.DRIVE", tmp_path / "drive")
+    monkeypatch.setattr("course_utils._system.settings.DRIVE", tmp_path / "drive")
     for _ in range(2):
         assert start_lesson(home="drive").folder == tmp_path / "drive/MyDrive/compression-course-work/lessons/shapes"

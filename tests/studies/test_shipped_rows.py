@@ -4,6 +4,9 @@ import pytest
 
 from course_utils import load_checkpoint, load_results
 from course_utils.comparisons import per_seed
+from course_utils.storage.results import append_result
+from studies import deployment
+from tests.helpers import GIVEN_DATA
 
 STUDIES = [
     "distillation",
@@ -44,3 +47,18 @@ def test_the_timed_files_are_those_of_the_shipped_checkpoints():
         record = load_checkpoint(row["settings"]["model"].split()[0]).record
         assert row["flops"] == record["flops"]
         assert row["test_accuracy"] == pytest.approx(record["test_accuracy"], abs=0.2)
+
+
+@pytest.mark.usefixtures("cifar10")
+def test_the_study_makes_the_compact_files_row_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(deployment, "MODELS", ("baseline", "compact"))
+    monkeypatch.setattr(deployment, "REPEATS", {1: 2, 64: 2})
+    monkeypatch.setattr(deployment, "ROUNDS", 1)
+    shipped = {row["settings"]["model"]: row for row in load_results("deployment")}
+    append_result(tmp_path / "rows.jsonl", shipped["baseline"])  # so that only the other is made
+    deployment.study(GIVEN_DATA, tmp_path / "rows.jsonl")
+    made, row = load_results(tmp_path / "rows.jsonl")[-1], shipped["compact"]
+    exact = ("settings", "test_images", "parameters", "nonzero_weights", "flops")
+    assert made.keys() == row.keys() and [made[key] for key in exact] == [row[key] for key in exact]
+    assert made["test_accuracy"] == pytest.approx(row["test_accuracy"], abs=0.1)
+    assert made["bytes"] == pytest.approx(row["bytes"], rel=0.01)

@@ -2,6 +2,8 @@
 
 import shutil
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,19 +12,20 @@ from filelock import FileLock, Timeout
 
 from course_utils._system.errors import CourseError
 from course_utils._system.files import writable_folder, write_atomically
+from course_utils._system.settings import CIFAR10
 from course_utils.data._readers.cifar10_files import ARCHIVES, BINARY_BATCHES, PARQUET_FILES
-from course_utils.data._readers.download import download
+from course_utils.data._readers.download import from_address, from_hub
 from course_utils.data.cifar10 import read_cifar10
 from course_utils.data.splits import ImageData, Split
 
-SOURCES = {
-    "Hugging Face": ("https://huggingface.co/datasets/uoft-cs/cifar10/resolve/main/plain_text/", PARQUET_FILES),
-    "Toronto": ("https://www.cs.toronto.edu/~kriz/", ARCHIVES[:1]),
+SOURCES: dict[str, Callable[[Path], None]] = {
+    "Hugging Face": partial(from_hub, "uoft-cs/cifar10", [f"plain_text/{name}" for name in PARQUET_FILES]),
+    "Toronto": partial(from_address, f"https://www.cs.toronto.edu/~kriz/{ARCHIVES[0]}"),
 }
 
 
 def cache_folder(home: Path) -> Path:
-    return home / "cache" / "cifar10"
+    return home / "cache" / CIFAR10
 
 
 def read_cache(home: Path) -> ImageData | None:
@@ -50,11 +53,10 @@ def cached_cifar10(home: Path) -> ImageData:
 
 def _fill_cache(downloads: Path, cache: Path) -> ImageData:
     failures = []
-    for source, (address, names) in SOURCES.items():
+    for source, download in SOURCES.items():
         folder = writable_folder(downloads / source)
         try:
-            for name in names:
-                download(address + name, folder / name)
+            download(folder)
         except CourseError as error:
             failures.append(f"  {source}: {error}")
             continue
@@ -62,14 +64,15 @@ def _fill_cache(downloads: Path, cache: Path) -> ImageData:
             data = read_cifar10(folder)
         except CourseError:
             failures.append(f"  {source}: it sent an error page or a damaged file in place of CIFAR-10.")
-            shutil.rmtree(folder)
+            for file in (file for name in (*PARQUET_FILES, *ARCHIVES) for file in folder.rglob(name)):
+                file.unlink()  # and no more, since a partial download may lie beside a sign-in page
             continue
         store(data, cache)
         shutil.rmtree(folder)
         return data
     raise CourseError(
         "\n".join(["CIFAR-10 is not in the cache, and could not be downloaded.", *failures])
-        + "\nTry again (a partial download goes on), name a copy with --data or COURSE_DATA, or use the data `shapes`."
+        + "\nTry again (what has arrived is kept), name a copy with --data or COURSE_DATA, or use the data `shapes`."
     )
 
 

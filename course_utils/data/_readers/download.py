@@ -1,62 +1,67 @@
-"""A download that shows progress, resumes and gives up in good time."""
+"""Downloads. The caller verifies what arrives."""
 
 import time
-from http import HTTPStatus
-from http.client import HTTPException
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from urllib.error import HTTPError
-from urllib.request import Request, urlopen
+from typing import Any
 
 from course_utils._system.errors import CourseError
 from course_utils._system.progress import progress_bar
 
 SILENCE_SECONDS = 20.0
 DEADLINE_SECONDS = 15 * 60.0
+RETRIES = 2
 
 
-def download(url: str, path: Path) -> None:
-    """Fetch `url` to `path`, going on from any earlier attempt. The caller verifies the content."""
-    if path.exists():
-        return
-    partial = path.with_name(f"{path.name}.part")
-    deadline = time.monotonic() + DEADLINE_SECONDS
-    while True:
-        had = _size(partial)
+def from_hub(dataset: str, names: Sequence[str], folder: Path) -> None:
+    """Files of a Hugging Face data set. The hub's own settings apply, such as HF_ENDPOINT and HF_HUB_OFFLINE."""
+    import huggingface_hub as hub
+    from huggingface_hub.errors import HfHubHTTPError
+
+    def bar(desc: str, total: int | None, **_: object) -> Any:
+        return progress_bar(desc, total, unit="B", unit_scale=True)
+
+    options: dict[str, Any] = {"repo_type": "dataset", "local_dir": folder, "tqdm_class": bar}
+    for name in names:
         try:
-            _fetch_rest(url, partial, deadline)
-            partial.replace(path)
-            return
-        except (OSError, HTTPException) as error:
-            # A broken connection is worth another try only while each try gets further.
-            if _size(partial) <= had or time.monotonic() > deadline:
-                raise CourseError(f"{path.name} did not arrive ({getattr(error, 'reason', error)}).") from error
+            # A download retries for half a minute. A busy hub is worth that, and a missing network is not.
+            with suppress(HfHubHTTPError):
+                hub.get_hf_file_metadata(hub.hf_hub_url(dataset, name, repo_type="dataset"), timeout=SILENCE_SECONDS)
+            hub.hf_hub_download(dataset, name, **options)
+        except Exception as error:  # the hub's errors and its HTTP library's share no narrower class
+            raise CourseError(f"{Path(name).name} did not arrive ({_cause(error)}).") from error
 
 
-def _size(path: Path) -> int:
-    return path.stat().st_size if path.exists() else 0
+def from_address(url: str, folder: Path) -> None:
+    """One file. A later call goes on from what has arrived."""
+    import gdown
 
+    name, deadline = url.rpartition("/")[2], time.monotonic() + DEADLINE_SECONDS
 
-def _fetch_rest(url: str, partial: Path, deadline: float) -> None:
-    start = _size(partial)
-    headers = {"User-Agent": "compression-course"} | ({"Range": f"bytes={start}-"} if start else {})
+    def progress(arrived: int, total: int | None) -> None:
+        bar.total = total
+        bar.update(arrived - bar.n)
+        if time.monotonic() > deadline:
+            raise TimeoutError("the server is too slow")
+
+    options: dict[str, Any] = {"quiet": True, "use_cookies": False, "user_agent": "compression-course"}
+    fetch = partial(gdown.download, url, str(folder / name), timeout=SILENCE_SECONDS, retries=RETRIES, **options)
     try:
-        response = urlopen(Request(url, headers=headers), timeout=SILENCE_SECONDS)
-    except HTTPError as error:
-        if start and error.code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-            return  # every byte is here already
-        raise
-    with response:
-        # Checked first, so that a sign-in page cannot overwrite what has arrived so far.
-        if response.headers.get_content_type() == "text/html":
-            raise OSError("the server sent an error page")
-        if response.status != HTTPStatus.PARTIAL_CONTENT:
-            start = 0
-        total = None if response.length is None else start + response.length
-        bar = progress_bar(partial.stem, total, initial=start, unit="B", unit_scale=True)
-        with bar, partial.open("ab" if start else "wb") as file:
-            while chunk := response.read1(1 << 16):
-                bar.update(file.write(chunk))
-                if time.monotonic() > deadline:
-                    raise TimeoutError("the server is too slow")
-    if total is not None and _size(partial) < total:
-        raise ConnectionError("the connection broke")
+        with progress_bar(name, None, unit="B", unit_scale=True) as bar:
+            try:
+                fetch(resume=True, progress=progress)
+            except gdown.DownloadError as error:
+                if "byte range" not in str(error):
+                    raise
+                fetch(resume=False, progress=progress)  # this server sends only whole files
+    except (OSError, gdown.DownloadError) as error:
+        raise CourseError(f"{name} did not arrive ({_cause(error)}).") from error
+
+
+def _cause(error: BaseException) -> str:
+    """The innermost error says it most plainly, as in "Connection refused"."""
+    while inner := error.__cause__ or error.__context__:
+        error = inner
+    return str(error).strip().partition("\n")[0] or type(error).__name__

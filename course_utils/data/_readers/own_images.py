@@ -12,6 +12,7 @@ from torch import Tensor
 
 from course_utils._system.errors import CourseError
 from course_utils._system.progress import progress_bar
+from course_utils._system.settings import BUILT_IN
 from course_utils.data._readers.folder_layout import LAYOUT, MAX_FILES, clean_name, scan
 from course_utils.data._readers.image_files import UnreadableImage, read_pixels, short_side
 from course_utils.data.splits import ImageData, Split
@@ -20,7 +21,6 @@ SIDES = range(16, 513)
 USUAL_SIDE = 224
 MAX_BYTES = 4 * 2**30
 _HELD_OUT = 0.1
-_RESERVED = ("cifar10", "shapes")
 
 
 def read_folder(root: Path, side: int | None = None, classes: Sequence[str] | None = None) -> ImageData:
@@ -170,7 +170,7 @@ def _data_set(
             places = {index: at / len(members) for members in by_class for at, index in enumerate(members)}
             order = sorted(places, key=places.__getitem__)
             splits[each] = Split(part.images[order], part.labels[order])
-    name = f"own {name}" if name in _RESERVED else name
+    name = f"own {name}" if name in BUILT_IN else name
     return ImageData(name, tuple(classes), **splits, normalization=normalization)
 
 

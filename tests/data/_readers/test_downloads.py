@@ -1,10 +1,15 @@
+import hashlib
+import importlib
 import multiprocessing
 import os
+import random
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import huggingface_hub.constants
 import pytest
 import torch
 
@@ -20,30 +25,52 @@ TRAIN, TEST = PARQUET_FILES
 ARCHIVE = ARCHIVES[0]
 
 
+HUB = "datasets/course/images/resolve/main/plain_text/"
+
+
 class Handler(BaseHTTPRequestHandler):
-    """Serves `server.files`. Each request for a name first uses up one of `server.faults[name]`."""
+    """Serves `server.files`, plainly and as the hub does. Each GET first uses up one of `server.faults[name]`."""
+
+    def do_HEAD(self):
+        name = self.path.removeprefix(f"/{HUB}")
+        if self.server.head_faults:
+            self.refuse(self.server.head_faults.pop(0))
+            return
+        self.send_response(200)
+        self.send_header("X-Repo-Commit", "0" * 40)
+        self.send_header("ETag", f'"{hashlib.sha256(self.server.files[name]).hexdigest()}"')
+        self.send_header("Content-Length", str(len(self.server.files[name])))
+        self.end_headers()
 
     def do_GET(self):
-        name, wanted = self.path.lstrip("/"), self.headers.get("Range")
+        name, wanted = self.path.rpartition("/")[2], self.headers.get("Range")
+        if name not in self.server.files:  # the hub's client has questions of its own
+            self.send_error(404)
+            return
         self.server.requests.append((name, wanted))
         faults = self.server.faults.get(name)
         fault = faults.pop(0) if faults else None
-        if fault == "silence":
-            self.server.finished.wait(30)
-            return
-        if fault in (404, 503):
-            self.send_error(fault)
+        if fault in ("silence", 404, 503):
+            self.refuse(fault)
             return
         start = int(wanted[6:-1]) if wanted and fault not in ("ignore range", "page", "junk") else 0
-        content = {"page": b"<html>Sign in</html>", "junk": b"junk" * 99}.get(fault, self.server.files[name])
+        whole = self.server.files[name]
+        content = {"page": b"<html>Sign in</html>", "junk": b"j" * len(whole)}.get(fault, whole)
         if start >= len(content):
             self.send_error(416)
             return
         self.send_response(206 if start else 200)
-        self.send_header("Content-Type", "text/html" if fault == "page" else "application/octet-stream")
         self.send_header("Content-Length", str(len(content) - start))
+        if start:
+            self.send_header("Content-Range", f"bytes {start}-{len(content) - 1}/{len(content)}")
         self.end_headers()
         self.wfile.write(content[start : start + 1000] if fault == "cut" else content[start:])
+
+    def refuse(self, fault):
+        if fault == "silence":
+            self.server.finished.wait(30)
+        else:
+            self.send_error(fault)
 
     def log_message(self, *_):
         pass
@@ -53,14 +80,30 @@ class Handler(BaseHTTPRequestHandler):
 def server(miniature, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files = miniature.parquet() | {ARCHIVE: miniature.archive(miniature.binary())}
-        server.faults, server.requests, server.finished = {}, [], threading.Event()
+        server.faults, server.head_faults, server.requests, server.finished = {}, [], [], threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}/"
-        sources = {"first": (server.url, PARQUET_FILES), "second": (server.url, (ARCHIVE,))}
+        template = server.url + "{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url.rstrip("/"))
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(importlib.import_module("gdown.download"), "CHUNK_SIZE", 100)
+        monkeypatch.setattr(random, "uniform", lambda *_: 0)  # the pause before a retry
+        sources = {
+            "first": partial(download.from_hub, "course/images", [f"plain_text/{name}" for name in PARQUET_FILES]),
+            "second": partial(download.from_address, server.url + ARCHIVE),
+        }
         monkeypatch.setattr(cifar10_cache, "SOURCES", sources)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.finished.set()
         server.shutdown()
+
+
+@pytest.fixture
+def plain_server(server):
+    del cifar10_cache.SOURCES["first"]
+    return server
 
 
 def test_the_first_source_is_fetched_once_and_then_cached(server):
@@ -69,22 +112,33 @@ def test_the_first_source_is_fetched_once_and_then_cached(server):
     assert again.name == "cifar10" and again.train.images.equal(first.train.images)
 
 
-def test_a_broken_connection_resumes(server):
-    server.faults[TRAIN] = ["cut", "cut"]
+def test_a_busy_hub_is_asked_again(server):
+    server.head_faults = [503, 503]
+    assert len(load_data("cifar10").test) == 20 and server.requests == [(TRAIN, None), (TEST, None)]
+
+
+def test_the_hubs_offline_mode_is_kept_to(server, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert len(load_data("cifar10").test) == 20 and server.requests == [(ARCHIVE, None)]
+
+
+def test_a_broken_connection_resumes(plain_server):
+    plain_server.faults[ARCHIVE] = ["cut", "cut"]
     assert len(load_data("cifar10").test) == 20
-    assert server.requests == [(TRAIN, None), (TRAIN, "bytes=1000-"), (TRAIN, "bytes=2000-"), (TEST, None)]
+    assert [wanted for _, wanted in plain_server.requests] == [None, "bytes=1000-", "bytes=2000-"]
 
 
-def test_a_server_that_ignores_ranges_starts_the_file_again(server):
-    server.faults[TRAIN] = ["cut", "ignore range"]
-    load_data("cifar10")
-    assert [name for name, _ in server.requests] == [TRAIN, TRAIN, TEST]
+def test_a_server_that_ignores_ranges_starts_the_file_again(plain_server):
+    plain_server.faults[ARCHIVE] = ["cut", "ignore range"]
+    assert len(load_data("cifar10").test) == 20
+    assert [wanted for _, wanted in plain_server.requests] == [None, "bytes=1000-", None]
 
 
 @pytest.mark.parametrize("fault", [404, 503, "page", "junk", "silence"])
 def test_a_failing_source_gives_way_to_the_next(server, monkeypatch, fault):
     if fault == "silence":
         monkeypatch.setattr(download, "SILENCE_SECONDS", 2)
+        server.head_faults = [fault]
     server.faults[TRAIN] = [fault]
     assert load_data("cifar10").name == "cifar10"
     assert server.requests[-1] == (ARCHIVE, None)
@@ -93,21 +147,21 @@ def test_a_failing_source_gives_way_to_the_next(server, monkeypatch, fault):
 def test_a_slow_server_is_given_up(server, monkeypatch, tmp_path):
     monkeypatch.setattr(download, "DEADLINE_SECONDS", -1)
     with pytest.raises(CourseError, match="too slow"):
-        download.download(server.url + TRAIN, tmp_path / "file")
+        download.from_address(server.url + ARCHIVE, tmp_path)
 
 
 def test_a_later_call_goes_on_with_a_partial_download(server):
-    server.faults = {TRAIN: ["cut", "page"], ARCHIVE: [404]}
-    with pytest.raises(CourseError, match=r"(?s)first: .*error page.*second: .*Not Found.*shapes"):
+    server.faults = {TRAIN: [404, 404], ARCHIVE: ["cut", "page", "page"]}
+    with pytest.raises(CourseError, match=r"(?s)first: .*404.*second: .*error page.*shapes"):
         load_data("cifar10")
     load_data("cifar10")
-    assert server.requests[-2:] == [(TRAIN, "bytes=1000-"), (TEST, None)]
+    assert server.requests[-1] == (ARCHIVE, "bytes=1000-")
 
 
-def test_a_download_killed_after_its_last_byte_is_kept(server, tmp_path):
-    (tmp_path / "file.part").write_bytes(server.files[TEST])
-    download.download(server.url + TEST, tmp_path / "file")
-    assert (tmp_path / "file").read_bytes() == server.files[TEST]
+def test_a_download_killed_after_its_last_byte_still_ends_well(server, tmp_path):
+    (tmp_path / f"{ARCHIVE}12345678.gdown.part").write_bytes(server.files[ARCHIVE])
+    download.from_address(server.url + ARCHIVE, tmp_path)
+    assert (tmp_path / ARCHIVE).read_bytes() == server.files[ARCHIVE]
 
 
 def test_auto_falls_back_on_shapes_and_says_so(server, capsys):

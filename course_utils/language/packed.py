@@ -1,0 +1,55 @@
+"""A packed language model as one file."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from course_utils._system.devices import default_device
+from course_utils._system.errors import CourseError
+from course_utils._system.files import user_path
+from course_utils._system.randomness import seeded
+from course_utils._system.tensor_files import read_tensors, write_tensors
+from course_utils.language.model import LanguageModel, import_transformers
+from course_utils.layers import low_bit
+from course_utils.layers.changes import record_of, replayed
+from course_utils.measure import distinct_tensors
+from course_utils.storage.migrations import language_model_fields
+
+KIND = "language model"
+FORMAT = 2
+
+
+def save_packed(model: nn.Module, path: str | Path) -> None:
+    """One file with the weights and the architecture of a model from `fp4.pack`. The tokenizer is not in it."""
+    layers = low_bit.describe(model)
+    if not (isinstance(model, LanguageModel) and layers and all(layer["packed"] for layer in layers.values())):
+        raise CourseError("This is not a packed language model.\nSave fp4.pack(fp4.quantize(model)).")
+    record = record_of(model)
+    fields = {"config": record.original["config"], "changes": record.changes}
+    write_tensors(user_path(path), distinct_tensors(model), KIND, FORMAT, fields)
+
+
+def load_packed(path: str | Path) -> LanguageModel:
+    """The model that `save_packed` wrote. Nothing is downloaded."""
+    tensors, fields = read_tensors(user_path(path), KIND, FORMAT)
+    transformers = import_transformers()
+    try:
+        config = transformers.AutoConfig.for_model(**fields["config"])
+        with seeded():
+            network = transformers.AutoModelForCausalLM.from_config(
+                config, dtype=torch.float32, trust_remote_code=False
+            )
+        original = {"family": LanguageModel.FAMILY, "config": fields["config"]}
+        model = replayed(LanguageModel(network), original, language_model_fields(fields)["changes"])
+        wanted: dict[str, Tensor] = distinct_tensors(model)
+        if {name: each.shape for name, each in wanted.items()} != {name: each.shape for name, each in tensors.items()}:
+            raise ValueError("its tensors do not fit its architecture")
+        model.load_state_dict(tensors, strict=False)  # a shared weight is stored under its first name only
+    except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise CourseError(
+            f"{path} describes a model that cannot be built here ({error}).\n"
+            "Upgrade transformers, or make the file anew."
+        ) from error
+    assert isinstance(model, LanguageModel)
+    return model.to(default_device()).eval()

@@ -1,0 +1,55 @@
+"""A list of steps other than `run`'s is kept, resumed and reported by the same engine."""
+
+import json
+
+import pytest
+
+from course_utils import OnnxModel, Recipe, measure
+from course_utils.compression import low_rank
+from course_utils.engine.report import write_report
+from course_utils.engine.steps import Engine, Made, Step
+from course_utils.engine.techniques import distilled, quantized, unchanged
+from course_utils.profiles import PROFILES
+from tests.helpers import same_weights
+
+RECIPE = Recipe(epochs=1, learning_rate=0.01, batch_size=50, mixed_precision=False)
+
+
+def factored(job, ranks):
+    return Made(low_rank.factor(job.model, ranks))
+
+
+def interrupted(_job):
+    raise KeyboardInterrupt
+
+
+STEPS = [
+    Step("original", unchanged),
+    Step("factored", factored, {"ranks": {"layer3.0.conv2": (2, 2)}}),
+    Step("taught", distilled, {"teacher": "original", "recipe": RECIPE}),
+    Step("integers", quantized, {"recipe": PROFILES["smoke"].int8_tuning}),
+]
+
+
+def test_another_list_resumes_and_gets_its_report(shapes, small_resnet, tmp_path, capsys):
+    engine, unbroken = (Engine(tmp_path / name, shapes, PROFILES["smoke"], seed=1) for name in ("resumed", "unbroken"))
+    with pytest.raises(KeyboardInterrupt):
+        engine.run([*STEPS[:2], Step("taught", interrupted)], small_resnet)
+    capsys.readouterr()
+    stages = engine.run(STEPS, small_resnet)
+    assert [line for line in capsys.readouterr().out.splitlines() if "starting" in line] == [
+        "taught: starting",
+        "integers: starting",
+    ]
+    assert same_weights(stages["integers"].model, unbroken.run(STEPS, small_resnet)["integers"].model)
+
+    board = write_report(engine, stages, {"rank": 2}, ["a note"])
+    report = json.loads((engine.folder / "report.json").read_bytes())
+    assert [(stage["name"], stage["images_seen"]) for stage in report["stages"]] == [
+        ("original", 0),
+        ("factored", 0),
+        ("taught", 100),
+        ("integers", 32),
+    ]
+    assert (report["rank"], report["notes"]) == (2, ["a note"]) and board["integers"].flops < board["original"].flops
+    assert measure.accuracy(OnnxModel(engine.folder / "model.onnx"), shapes.test) == board["integers"].test_accuracy

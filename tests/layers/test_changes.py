@@ -1,0 +1,100 @@
+import copy
+import json
+
+import pytest
+import torch
+from safetensors import safe_open
+from torch import nn
+from torch.nn.utils import prune
+
+from course_utils import CourseError, load_checkpoint, save_checkpoint
+from course_utils.compression import blocks, criteria, fp4, low_rank, quantization, sparsity
+from course_utils.layers.changes import record_of, replayed
+from course_utils.layers.own import OwnNetwork
+from course_utils.models import ResNet, plain_cnn
+
+IMAGES = torch.rand(4, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+
+
+def narrowed(model):
+    return sparsity.remove_channels(model, sparsity.select(sparsity.per_channel(model, criteria.magnitude(model)), 0.3))
+
+
+def assert_comes_back(model, path, data, factory=None):
+    save_checkpoint(model, path, data)
+    loaded = load_checkpoint(path, factory=factory).model.cpu()
+    assert torch.equal(loaded(IMAGES), model.eval()(IMAGES))
+    return loaded
+
+
+def test_a_checkpoint_lists_the_original_and_each_change_and_the_list_goes_on_after_loading(shapes, tmp_path):
+    original = ResNet(14, (4, 4, 8), seed=0).eval()
+    model = low_rank.factor(blocks.remove(original, "layer1.1"), {"linear": 2})
+    model = quantization.to_int8(narrowed(assert_comes_back(model, tmp_path / "model", shapes)), [IMAGES])
+    assert_comes_back(model, tmp_path / "model", shapes)
+    with safe_open(tmp_path / "model", "pt") as file:
+        architecture, changes = (json.loads(file.metadata()[key]) for key in ("architecture", "changes"))
+    assert architecture == {"family": "resnet", **original.architecture()} and not record_of(original).changes
+    assert changes[:2] == [["remove", {"layer1.1": True}], ["factor", {"linear": 2}]]
+    assert [kind for kind, _ in changes[2:]] == ["resize", "int8"]
+
+
+def remove_block(model):
+    model.layer2[1] = nn.Identity()
+
+
+def replace_head(model):
+    model.linear = nn.Linear(8, 3)
+
+
+def factor_layer(model):
+    model.layer3[0].conv1 = low_rank.factor_layer(model.layer3[0].conv1, (2, 2))
+
+
+def narrow_block(model):
+    model.layer3[1] = narrowed(model.layer3[1])
+
+
+def round_layer(model):
+    model.conv1 = fp4.pack(fp4.quantize(model.conv1, "int8", IMAGES))
+
+
+@pytest.mark.parametrize("edit", [remove_block, replace_head, factor_layer, narrow_block, round_layer])
+@pytest.mark.parametrize("is_own", [False, True])
+def test_a_change_by_hand_is_kept_before_between_and_after_techniques(edit, is_own, shapes, tmp_path):
+    def factory():
+        return ResNet(14, (4, 4, 8), seed=0).eval()
+
+    for techniques_before in range(3):
+        model = OwnNetwork(factory(), "factory()", 10, (0.0,) * 3, (1.0,) * 3).eval() if is_own else factory()
+        for count in range(3):
+            if count == techniques_before:
+                edit(model.network if is_own else model)
+            if count < 2:
+                model = low_rank.factor(model, {f"{'network.' * is_own}layer1.{count}.conv2": 2})
+        assert_comes_back(model, tmp_path / "model", shapes, factory)
+
+
+def test_a_factory_may_build_the_changed_network_itself(shapes, tmp_path):
+    changed = fp4.quantize(low_rank.factor(plain_cnn((4, 8)).eval(), {"1": 2}), {"1.0": "nvfp4"})
+    assert_comes_back(changed, tmp_path / "model", shapes, lambda: copy.deepcopy(changed))
+
+
+def test_any_network_is_saved_and_asks_for_its_factory(shapes, tmp_path):
+    assert_comes_back(narrowed(plain_cnn((4, 8))), tmp_path / "model", shapes, lambda: plain_cnn((4, 8)))
+    with pytest.raises(CourseError, match="factory="):
+        load_checkpoint(tmp_path / "model")
+    with pytest.raises(CourseError, match="other layers"):
+        load_checkpoint(tmp_path / "model", factory=plain_cnn)
+
+
+def test_another_librarys_masks_are_refused_before_they_are_lost(shapes, tmp_path):
+    model = plain_cnn((4, 8))
+    prune.l1_unstructured(model[1], "weight", 0.5)
+    with pytest.raises(CourseError, match="Remove any masks"):
+        save_checkpoint(model, tmp_path / "model", shapes)
+
+
+def test_an_unknown_change_asks_for_an_upgrade(small_resnet):
+    with pytest.raises(CourseError, match="Upgrade"):
+        replayed(small_resnet, {}, [("teleport", {})])
