@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from course_utils._system.errors import CourseError
+from course_utils._system import CourseError
 from course_utils.recipes import Recipe
 
 if TYPE_CHECKING:
@@ -17,46 +17,27 @@ if TYPE_CHECKING:
     from course_utils.storage.results import load_results
     from course_utils.training import train
 
-__all__ = [
-    "CourseError",
-    "OnnxModel",
-    "Recipe",
-    "Table",
-    "compress",
-    "export_onnx",
-    "load_checkpoint",
-    "load_results",
-    "save_checkpoint",
-    "score_files",
-    "score_models",
-    "show_source",
-    "start_language_lesson",
-    "start_lesson",
-    "train",
-]
-
 # Loaded on first use, so that `--help` answers at once and `doctor` runs even when PyTorch is broken.
-_MODULES = {
-    "OnnxModel": "_system.runtime",
-    "Table": "lesson.tables",
-    "compress": "engine.pipeline",
-    "export_onnx": "storage.export",
-    "load_checkpoint": "storage.checkpoints",
-    "load_results": "storage.results",
-    "save_checkpoint": "storage.checkpoints",
-    "score_files": "lesson.scoreboard",
-    "score_models": "lesson.scoreboard",
-    "show_source": "lesson.start",
-    "start_language_lesson": "lesson.start",
-    "start_lesson": "lesson.start",
-    "train": "training",
+_LAZY = {
+    "_system.runtime": ["OnnxModel"],
+    "engine.pipeline": ["compress"],
+    "lesson.scoreboard": ["score_files", "score_models"],
+    "lesson.start": ["show_source", "start_language_lesson", "start_lesson"],
+    "lesson.tables": ["Table"],
+    "storage.checkpoints": ["load_checkpoint", "save_checkpoint"],
+    "storage.export": ["export_onnx"],
+    "storage.results": ["load_results"],
+    "training": ["train"],
 }
+__all__ = ["CourseError", "Recipe"]
+__all__ += [name for names in _LAZY.values() for name in names]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -16,8 +16,8 @@ from torch.nn import functional as F
 from torch.nn.modules.conv import _ConvNd
 from torch.overrides import TorchFunctionMode
 
+from course_utils._system import CourseError
 from course_utils._system.devices import device_of, repeatable_cudnn
-from course_utils._system.errors import CourseError
 from course_utils._system.hooks import watching
 from course_utils._system.runtime import OnnxModel
 from course_utils.data.protocol import Examples
@@ -128,26 +128,28 @@ class _WeightProducts(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output, name = function(*args, **kwargs or {}), getattr(function, "__name__", "")
         given = dict(zip(("input", "weight"), args, strict=False)) | (kwargs or {})
-        if name in ("linear", "conv1d", "conv2d", "conv3d"):  # each output value uses one whole filter
+        if name in ("linear", "conv1d", "conv2d", "conv3d"):
             self.macs += output.numel() * given["weight"][0].numel()
-        elif name.startswith("conv_transpose"):  # here it is each input value
+        elif name.startswith("conv_transpose"):  # each input value meets one whole filter
             self.macs += given["input"].numel() * given["weight"][0].numel()
         elif name == "multi_head_attention_forward":  # it projects the queries, keys, values and its output
             self.macs += sum(each.numel() for each in (*args[:3], output[0])) * output[0].shape[-1]
         return output
 
-    def take(self, *_: object) -> int:
-        macs, self.macs = self.macs, 0
-        return macs
-
 
 def layer_macs(model: nn.Module, image_shape: tuple[int, ...] = IMAGE_SHAPE) -> dict[str, int]:
-    """Each layer's multiply-accumulates with weights, for one image."""
-    weighted, products = weighted_layers(model), _WeightProducts()
-    layers = {name: layer for name, layer in model.named_modules() if name in weighted or list(layer.parameters())}
-    with watching(layers, products.take) as macs, evaluating(model), products:
+    """For one image, the multiply-accumulates of each of `weighted_layers`, and under "(other)" those of the rest."""
+    layers = weighted_layers(model)
+    with (
+        watching(layers, lambda _, output: output.numel()) as outputs,
+        evaluating(model),
+        _WeightProducts() as products,
+    ):
         model(torch.zeros(1, *image_shape, device=device_of(model)))
-    return {name: sum(calls) for name, calls in macs.items() if name in weighted or any(calls)}
+    # Each output value uses one whole filter.
+    macs = {name: sum(outputs[name]) * layer.weight[0].numel() for name, layer in layers.items()}
+    other = products.macs - sum(macs.values())
+    return macs | {"(other)": other} if other > 0 else macs
 
 
 def count_flops(model: nn.Module, image_shape: tuple[int, ...] = IMAGE_SHAPE) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
 
-from course_utils._system.errors import CourseError
+from course_utils._system import CourseError
 
 
 @dataclass(frozen=True, kw_only=True)

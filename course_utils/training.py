@@ -11,11 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from course_utils._system.devices import default_device, half_precision, repeatable_cudnn
-from course_utils._system.errors import CourseError
-from course_utils._system.files import user_path
-from course_utils._system.progress import progress_bar
-from course_utils._system.randomness import seeded
+from course_utils._system import CourseError, progress_bar, user_path
+from course_utils._system.devices import default_device, half_precision, repeatable_cudnn, seeded
 from course_utils._system.settings import checked_seed
 from course_utils.data.protocol import Data, Examples
 from course_utils.measure import accuracy, cross_entropy

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import json
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -17,11 +18,11 @@ from joblib import Parallel, delayed, parallel_config
 from course_utils import CourseError, load_results
 from course_utils._system.devices import default_device
 from course_utils._system.environment import hardware, pip_command, versions
-from course_utils._system.files import user_path
+from course_utils._system.files import user_path, write_atomically
 from course_utils._system.settings import BUNDLED, data_source, home_folder, located
 from course_utils.data import ImageData, load_data
 from course_utils.profiles import PROFILES
-from course_utils.storage.results import RESULTS_FOLDER, append_result
+from course_utils.storage.results import FORMAT, RESULTS_FOLDER
 
 Row = dict[str, Any]
 
@@ -140,6 +141,11 @@ def fill_in(path: Path, runs: Iterable[Row], measure: Callable[[Row], Row]) -> N
     for row in Parallel(return_as="generator_unordered", batch_size=1)(tasks):
         append_result(path, row)
         print("finished", row["settings"], flush=True)
+
+
+def append_result(path: Path, row: dict[str, Any]) -> None:
+    rows = [*(load_results(path) if path.exists() else []), {"format": FORMAT, **row}]
+    write_atomically(path, "".join(f"{json.dumps(each)}\n" for each in rows).encode())
 
 
 def _row(measure: Callable[[Row], Row], settings: Row) -> Row:

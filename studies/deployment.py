@@ -2,6 +2,10 @@
 
 The files take turns in ONNX Runtime on one thread, in five rounds. It needs an idle machine.
 It also draws the README's chart.
+
+A round has 400 calls at batch 1 and 25 at batch 64, each after a warm-up. A time is the median of the rounds' medians,
+and a speed-up is over the dense float file in the same round. `baseline in int8` is calibrated on 1,600 training
+images, and not trained. `deployment_without_vnni.jsonl` is this study on such a CPU, written with --out.
 """
 
 from functools import cache
@@ -48,7 +52,7 @@ def study(source: str, out: Path) -> None:
         }
 
     fill_in(out, ({"dataset": data.name, "model": name} for name in MODELS), measure_file)
-    if out.resolve().parent == RESULTS_FOLDER:
+    if out.resolve() == RESULTS_FOLDER / "deployment.jsonl":
         write_atomically(CHART, chart(load_results(out)))
 
 

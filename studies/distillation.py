@@ -7,6 +7,8 @@ labels         the control: cross-entropy alone, for the same steps
 labels_longer  a second control, with as many more steps as the teacher's FLOPs would pay for
 logits         half labels, half the teacher's logits at a temperature of 4
 features       as `logits`, and the outputs of the three stages are matched too (subnet only)
+
+`subnet` trains for half an epoch and `plain` for one, with plain SGD. No arm's rate was tuned. Lesson 06 has the table.
 """
 
 from course_utils import Recipe, load_checkpoint, measure, train

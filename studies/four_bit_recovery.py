@@ -5,6 +5,8 @@ qat           training on the labels
 qad           training on the float original's logits alone, for the same steps
 
 Each result is packed before it is scored.
+
+Training is half an epoch of SGD at 0.003. The KL divergence is from `baseline`. Lesson 13 has the table.
 """
 
 import torch

@@ -8,6 +8,9 @@ plain   fine-tuning on the labels, with SGD
 course  distillation from `baseline`, with Muon
 
 BatchNorm is recalibrated in every arm. The seed changes only the recovery.
+
+A recovery is one epoch; the course's steps are dearer by the teacher's forward pass. Each method is represented by one
+shrunken network. Like FastNAS, Torch-Pruning leaves the stages' widths alone, which the padding shortcuts fix.
 """
 
 from functools import cache

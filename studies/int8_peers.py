@@ -1,6 +1,8 @@
 """`compact` against `baseline` through two ready-made quantizers, with every file in each runtime that opens it.
 
 All take turns on one thread at batch 64, in five rounds. It needs an idle machine, and the extra `peers`.
+
+ONNX Runtime's `quantize_static` is per channel, with `reduce_range`, and NNCF has its defaults. Neither trains.
 """
 
 from functools import cache, partial

@@ -5,6 +5,10 @@ INT4, MXFP4, NVFP4 the linear layers, with the embedding in int8
 mixed              as NVFP4, and the layers that `language_sensitivity` finds most fragile in int8 too
 mixed, free        the same bits, but the embedding must compete for them
 mixed and QAD      `mixed`, with all weights trained on the original's logits alone. It needs 8 GB, and has three seeds
+
+Only weights are rounded. Scores are in windows of 256 tokens, on 32,768 tokens of WikiText-2's word-level test file and
+8,192 of Python's reference. Training, calibration and validation text are separate parts of WikiText-2's validation
+file. QAD takes 24 steps of 512 tokens. Lesson 14 has the table.
 """
 
 import time

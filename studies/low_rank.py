@@ -5,6 +5,9 @@ tucker   each chosen convolution becomes three
 fastnas  the control: channels are removed
 
 The seed changes only the fine-tuning. Lesson 12 measures the latencies.
+
+BatchNorm is recalibrated, and fine-tuning is 0.75 epochs of SGD at 0.02. So short a recovery shows which arm recovers
+sooner, and not where each would end. Lesson 12 has the table.
 """
 
 from functools import cache

@@ -5,6 +5,9 @@ dense       train the dense network, then give it the same fine-tuning, unpruned
 scratch     train the pruned architecture from new weights, for both stages' epochs together (Liu et al., 2019)
 
 All arms use plain SGD.
+
+Each sees 135,000 images: two epochs and then one, or three. That is far from convergence, and the fresh network gets
+its widths free from the search. Lesson 03 has the table.
 """
 
 from dataclasses import replace

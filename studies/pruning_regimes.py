@@ -8,6 +8,14 @@ short   the same, with a third of the cap
 cosine  as `fixed`, but the rate decays within each round
 
 Weights are ranked globally. Channels are ranked within each layer.
+
+All rounds together may use three epochs, at batch 64, with SGD at 0.01 (AdamW at 0.0003 for the transformer). The rates
+were not tuned. A check comes every eighth of an epoch, on 2,000 validation images, and scores a moving average of the
+weights over 50 steps. Patience is six checks in a long round and two in a short one. Taylor and OBD score on 1,024
+training images. The baseline was trained with Muon, and one trained with SGD may rank the criteria differently.
+
+Some shipped runs trained in bfloat16 and others in float32. Their spread includes that difference, and their times
+cannot be compared. Lesson 10 has the tables.
 """
 
 from dataclasses import replace

@@ -5,6 +5,10 @@ baseline -> distilled (two blocks removed, FastNAS at 36.9M FLOPs, then distille
 transformer (a small vision transformer, trained from scratch; the one for shapes starts from CIFAR-10's)
 
 With `--data shapes` it makes that set's own, with shorter schedules. An interrupted run resumes.
+
+They train on 45,000 images, with Muon and cutout; the transformer with AdamW and neither. Each checkpoint's `record`
+holds its figures, measured in PyTorch. None has a control of its own: the other studies have them, at smaller budgets.
+The transformer has hardly learned `shapes`, and serves there only to show the mechanics.
 """
 
 from dataclasses import replace

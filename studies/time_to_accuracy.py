@@ -4,6 +4,9 @@ colab   that recipe, through a DataLoader. It is scored after every epoch, off t
 sprint  one short run of `train`, whose length was fixed beforehand on validation data
 
 Each run is a new process, and the clock includes starting Python, the imports and loading the cached data.
+
+The sprint is 1.2 epochs over 45,000 images, with Muon, label smoothing, batches of 64 and no crops, in bfloat16 where
+the CPU has it. The recipe repeats 12,000 images, in float32. Where it never gets there, the ratio is a lower bound.
 """
 
 import multiprocessing

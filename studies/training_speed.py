@@ -1,6 +1,9 @@
 """Training images per second: `train` against the Colab recipe's loop, and against the matrix-product limit.
 
 The arms take turns on the CPU, in five rounds of 2,560 images. It needs an idle machine.
+
+The peer is the Colab recipe as it is usually coded: torchvision's transforms on each image, and a DataLoader, in
+float32. `train, quick` computes in bfloat16 where the CPU has it.
 """
 
 import time

@@ -13,6 +13,9 @@ These take their mask from the trained `dense` by magnitude, so each costs two t
 ticket    trained again from the same first weights
 rewound   trained again from the weights at the end of the warm-up, on the rest of the schedule
 fresh     the control: the same mask on other first weights
+
+A training is three epochs. Some shipped runs trained in bfloat16 and others in float32. Their spread includes that
+difference, and their times cannot be compared. Lesson 11 has the table.
 """
 
 from dataclasses import replace

@@ -44,7 +44,12 @@ def small_resnet():
     return ResNet(depth=8, widths=(4, 8, 8), seed=0).eval()
 
 
-def pytest_itemcollected(item):
-    """So that `-k cifar10` finds every test that needs the real images."""
-    if "cifar10" in getattr(item, "fixturenames", ()):
-        item.extra_keyword_matches.add("cifar10")
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    """Marks what can be told from a test itself. Long files go first, so that two workers end together."""
+    for item in items:
+        if item.path.suffix == ".ipynb":
+            item.add_marker("notebook")
+        if "cifar10" in getattr(item, "fixturenames", ()):
+            item.add_marker("cifar10")
+    items.sort(key=lambda item: [item.get_closest_marker(name) is None for name in ("slow", "notebook")])

@@ -1,7 +1,8 @@
-"""Where to compute, and in which precision."""
+"""Where to compute, in which precision, and so that it repeats."""
 
 import os
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from itertools import chain
 
@@ -34,6 +35,14 @@ def _require_working_gpu() -> None:
     except (RuntimeError, AssertionError) as error:
         cause = str(error).splitlines()[0]
         raise CourseError(f"PyTorch cannot use the GPU: {cause}\nSet COURSE_DEVICE=cpu to do without it.") from error
+
+
+@contextmanager
+def seeded(seed: int = 0, device: torch.device | None = None) -> Iterator[None]:
+    """Seeds the CPU's generator inside the block. It is put back afterwards, and so is that of `device`."""
+    with torch.random.fork_rng([device] if device and device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 def repeatable_cudnn() -> AbstractContextManager[None]:

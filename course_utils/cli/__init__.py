@@ -1,93 +1,28 @@
 """The command `compression-course`. Each command imports what it needs, so that the others start quickly."""
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 
-from course_utils._system.allocator import keep_freed_memory
-from course_utils._system.errors import CourseError
-from course_utils._system.files import user_path
-from course_utils._system.settings import SHAPES, data_source
-from course_utils.profiles import PROFILES, read_settings
+from course_utils._system import CourseError, user_path
+from course_utils.profiles import PROFILES
 
 _DATA_HELP = "cifar10, shapes, auto, a copy of CIFAR-10, or a folder of images (default: COURSE_DATA, else auto)"
 _FACTORY_HELP = "FILE.py:FUNCTION, for a checkpoint file that holds a network of your own"
-
-
-def _run(arguments: argparse.Namespace) -> int:
-    read_settings(profile=arguments.profile, seed=arguments.seed)  # refuses without waiting for PyTorch
-    from course_utils.engine.pipeline import compress
-
-    keep_freed_memory()
-    run = compress(**{name: value for name, value in vars(arguments).items() if name not in ("command", "passed_on")})
-    print(f"\n{run.board}\n\nWrote model.onnx, report.json and report.html in {run.folder}")
-    return 0
-
-
-def _export(arguments: argparse.Namespace) -> int:
-    from course_utils.storage.checkpoints import load_checkpoint
-    from course_utils.storage.export import export_onnx
-
-    # The data only says which checkpoints the names mean. A file says for itself what it was trained on.
-    means_shapes = data_source(arguments.data) == SHAPES and not user_path(arguments.name).is_file()
-    checkpoint = load_checkpoint(arguments.name, SHAPES if means_shapes else None, factory=arguments.factory)
-    path = export_onnx(checkpoint.model, arguments.out, classes=checkpoint.classes, image_shape=checkpoint.image_shape)
-    print(f"Wrote {path}: {path.stat().st_size / 1024:,.0f} KiB, trained on {checkpoint.dataset}.")
-    return 0
-
-
-def _doctor(arguments: argparse.Namespace) -> int:
-    from course_utils.cli.doctor import examine
-
-    examine(arguments.data)
-    return 0
-
-
-def _init(arguments: argparse.Namespace) -> int:
-    from course_utils.cli.lessons import copy_lessons
-
-    copy_lessons(arguments.folder, student=arguments.student)
-    return 0
-
-
-def _prepare(arguments: argparse.Namespace) -> int:
-    from course_utils.cli.preparing import prepare
-
-    prepare(arguments.folder, data_source(arguments.data), arguments.language_model)
-    return 0
-
-
-def _stamp(arguments: argparse.Namespace) -> int:
-    from course_utils.cli.stamping import stamp
-
-    stamp(arguments.address, arguments.folder, arguments.branch)
-    return 0
-
-
-def _grade(arguments: argparse.Namespace) -> int:
-    from course_utils.cli.grading import grade
-
-    grade(arguments.folder, arguments.out, arguments.checks, arguments.seconds)
-    return 0
-
-
-def _lab(arguments: argparse.Namespace) -> int:
-    from course_utils.cli.lessons import open_lab
-
-    return open_lab(arguments.passed_on)
-
-
-def _test(arguments: argparse.Namespace) -> int:
-    from course_utils.cli.testing import run_tests
-
-    return run_tests(arguments.passed_on)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="compression-course", description="A course in neural-network compression.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    run = commands.add_parser("run", help="train, prune, distil, quantize and export; the same command resumes")
+    def command(name: str, function: str, help: str) -> argparse.ArgumentParser:
+        """`function`, as "module:name", gets the flags as its arguments."""
+        flags = commands.add_parser(name, help=help)
+        flags.set_defaults(function=function)
+        return flags
+
+    run = command("run", "compressing:run", "train, prune, distil, quantize and export; the same command resumes")
     run.add_argument("--profile", help=f"{', '.join(PROFILES)} (default: COURSE_PROFILE, else quick)")
     run.add_argument("--data", help=_DATA_HELP)
     run.add_argument("--model", help="a checkpoint's name or file, a torchvision name, or FILE.py:FUNCTION")
@@ -102,58 +37,52 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--divisor", type=int, help="keep channels in multiples of this (default: 16, or 8 if need be)")
     run.add_argument("--seed", type=int, help="default: 0, or 123 with the tutorial profile")
     run.add_argument("--out", type=user_path, help="the run's folder (default: one under COURSE_HOME/runs)")
-    run.set_defaults(command=_run)
 
-    export = commands.add_parser("export", help="write a checkpoint as one ONNX file")
+    export = command("export", "compressing:export", "write a checkpoint as one ONNX file")
     export.add_argument("name", help="a reference checkpoint (baseline, pruned, compact...) or a checkpoint file")
     export.add_argument("--out", type=user_path, required=True, metavar="FILE.onnx")
     export.add_argument("--data", help="with shapes, names mean the shapes checkpoints (default: COURSE_DATA)")
     export.add_argument("--factory", help=_FACTORY_HELP)
-    export.set_defaults(command=_export)
 
-    doctor = commands.add_parser("doctor", help="check versions, device, data and disk; downloads nothing")
+    doctor = command("doctor", "doctor:examine", "check versions, device, data and disk; downloads nothing")
     doctor.add_argument("--data", help=_DATA_HELP)
-    doctor.set_defaults(command=_doctor)
 
-    init = commands.add_parser("init", help="copy the lessons into a folder, overwriting nothing")
+    init = command("init", "lessons:copy_lessons", "copy the lessons into a folder, overwriting nothing")
     init.add_argument("folder", type=user_path)
     init.add_argument("--student", action="store_true", help="without outputs, so that predictions are not spoiled")
-    init.set_defaults(command=_init)
 
-    prepare = commands.add_parser("prepare", help="copy CIFAR-10 and the language model into a folder to share")
+    prepare = command("prepare", "preparing:prepare", "copy CIFAR-10 and the language model into a folder to share")
     prepare.add_argument("folder", type=user_path)
     prepare.add_argument("--data", help="cifar10, a copy of it, or shapes (default: COURSE_DATA, else cifar10)")
     prepare.add_argument("--language-model", metavar="NAME", help="on the Hub, a folder, or none (default: SmolLM2)")
-    prepare.set_defaults(command=_prepare)
 
-    stamp = commands.add_parser("stamp", help="write the course's git address into every set-up cell and Colab badge")
+    stamp = command("stamp", "stamping:stamp", "write the course's git address into every set-up cell and Colab badge")
     stamp.add_argument("address", help="such as https://github.com/OWNER/NAME")
     stamp.add_argument("folder", type=user_path, nargs="?", help="of lessons (default: the checkout's)")
     stamp.add_argument("--branch", help="or tag (default: the repository's own)")
-    stamp.set_defaults(command=_stamp)
 
-    grade = commands.add_parser("grade", help="check handed-in notebooks; this RUNS THEIR CODE, and is no sandbox")
+    grade = command("grade", "grading:grade", "check handed-in notebooks; this RUNS THEIR CODE, and is no sandbox")
     grade.add_argument("folder", type=user_path)
     grade.add_argument("--out", type=user_path, default=user_path("grades.csv"), help="default: grades.csv")
     grade.add_argument("--checks", type=user_path, metavar="FILE.py", help="your own checks, in place of the course's")
     grade.add_argument("--seconds", type=float, default=300, help="the time limit for each notebook (default: 300)")
-    grade.set_defaults(command=_grade)
 
-    lab = commands.add_parser("lab", help="open the lessons in JupyterLab, which gets any further options")
-    lab.set_defaults(command=_lab)
-    test = commands.add_parser("test", help="run the unit tests and every notebook; pytest gets any further options")
-    test.set_defaults(command=_test)
+    command("lab", "lessons:open_lab", "open the lessons in JupyterLab, which gets any further options")
+    command("test", "testing:run_tests", "run the unit tests and every notebook; pytest gets any further options")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     arguments, passed_on = parser.parse_known_args(argv)
-    if passed_on and arguments.command not in (_lab, _test):
+    flags = vars(arguments)
+    module, _, function = flags.pop("function").partition(":")
+    if not flags:  # a command with none of its own hands them on
+        flags["options"] = passed_on
+    elif passed_on:
         parser.error(f"unrecognized arguments: {' '.join(passed_on)}")
-    arguments.passed_on = passed_on
     try:
-        return int(arguments.command(arguments))
+        return int(getattr(importlib.import_module(f"{__name__}.{module}"), function)(**flags) or 0)
     except CourseError as error:
         print(error, file=sys.stderr)
     except ModuleNotFoundError as error:

@@ -5,9 +5,8 @@ import shutil
 import sys
 from collections.abc import Callable
 
+from course_utils._system import CourseError, user_path, writable_folder
 from course_utils._system.environment import hardware, installed_version, pip_command, requirements, versions
-from course_utils._system.errors import CourseError
-from course_utils._system.files import user_path, writable_folder
 from course_utils._system.settings import AUTO, BUILT_IN, CIFAR10, SHAPES, data_source, home_folder
 from course_utils.profiles import read_settings
 

@@ -17,9 +17,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from course_utils._system import CourseError, writable_folder, write_atomically
 from course_utils._system.environment import pip_command
-from course_utils._system.errors import CourseError
-from course_utils._system.files import writable_folder, write_atomically
 from course_utils._system.settings import AUTO, SHAPES, data_source, located
 from course_utils.cli.lessons import read_notebook
 

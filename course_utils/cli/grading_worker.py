@@ -11,7 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from course_utils._system.files import write_atomically
+from course_utils._system import write_atomically
 
 Results = dict[str, tuple[str, str]]
 _NOTE_LENGTH = 200

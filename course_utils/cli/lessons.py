@@ -9,9 +9,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from course_utils._system import CourseError, write_atomically
 from course_utils._system.environment import pip_command
-from course_utils._system.errors import CourseError
-from course_utils._system.files import write_atomically
 from course_utils._system.settings import BUNDLED, IN_CHECKOUT, data_source, home_folder, located
 
 NOTEBOOKS = BUNDLED / "notebooks"

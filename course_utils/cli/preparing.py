@@ -4,9 +4,8 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from course_utils._system.errors import CourseError
-from course_utils._system.files import user_path, writable_folder, write_atomically
-from course_utils._system.settings import AUTO, CIFAR10, SHAPES
+from course_utils._system import CourseError, user_path, writable_folder, write_atomically
+from course_utils._system.settings import AUTO, CIFAR10, SHAPES, data_source
 from course_utils.data._readers.cifar10_cache import store
 from course_utils.data.cifar10 import read_cifar10
 from course_utils.data.sources import verified_source
@@ -15,9 +14,9 @@ from course_utils.language.model import SMOLLM2, load_language_model
 _MODEL_FILES = ("*.json", "*.safetensors", "*.txt", "*.model", "LICENSE*", "README.md")
 
 
-def prepare(folder: Path, data: str, language_model: str | None) -> None:
+def prepare(folder: Path, data: str | None, language_model: str | None) -> None:
     """Each copy is opened once it is written. One that is there already, and sound, is kept."""
-    folder = writable_folder(folder.absolute())
+    folder, data = writable_folder(folder.absolute()), data_source(data)
     settings = {"COURSE_DATA": SHAPES if data == SHAPES else _cifar10(folder / CIFAR10, data)}
     if language_model != "none":
         settings["COURSE_LANGUAGE_MODEL"] = _language_model(folder, language_model or SMOLLM2)

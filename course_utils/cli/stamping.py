@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
-from course_utils._system.errors import CourseError
+from course_utils._system import CourseError
 from course_utils._system.settings import IN_CHECKOUT
 from course_utils.cli.lessons import NOTEBOOKS, read_notebook, write_notebook
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 
-from course_utils._system.errors import CourseError
+from course_utils._system import CourseError
 from course_utils._system.settings import AUTO, BUNDLED, IN_CHECKOUT, SHAPES, data_source
 from course_utils.data.sources import verified_source
 

@@ -7,9 +7,8 @@ from itertools import cycle, islice
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from course_utils._system.devices import device_of
-from course_utils._system.errors import CourseError
-from course_utils._system.randomness import seeded
+from course_utils._system import CourseError
+from course_utils._system.devices import device_of, seeded
 from course_utils.data.augmentation import augment
 from course_utils.measure import evaluating
 from course_utils.recipes import Recipe

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from course_utils._system.errors import CourseError
+from course_utils._system import CourseError
 from course_utils.layers.changes import recorded
 from course_utils.layers.int8 import Int8Network
-from course_utils.layers.rounding import refuse_rounded
+from course_utils.layers.low_bit import refuse_rounded
 from course_utils.models import ResNet
 
 __all__ = ["removable", "remove"]

@@ -2,7 +2,7 @@
 
 import math
 
-from course_utils._system.errors import CourseError
+from course_utils._system import CourseError
 
 _UNITS = {"k": 1e3, "m": 1e6, "g": 1e9}
 

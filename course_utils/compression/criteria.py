@@ -7,12 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from course_utils._system import CourseError
 from course_utils._system.devices import device_of
-from course_utils._system.errors import CourseError
 from course_utils._system.hooks import watching
 from course_utils.compression.channels import channel_groups
-from course_utils.layers.low_bit import LowBit
-from course_utils.layers.rounding import refuse_rounded
+from course_utils.layers.low_bit import LowBit, refuse_rounded
 from course_utils.measure import cross_entropy, evaluating, weighted_layers
 
 __all__ = ["ablation", "activation", "hessian_diagonal", "magnitude", "obd", "random", "snip", "taylor"]

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from course_utils._system import CourseError
 from course_utils._system.devices import default_device
-from course_utils._system.errors import CourseError
 from course_utils._system.hooks import watching
 from course_utils._system.tensor_files import digest
 from course_utils.data.protocol import Data

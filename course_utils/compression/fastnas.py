@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from course_utils._system import CourseError, progress_bar
 from course_utils._system.devices import device_of
-from course_utils._system.errors import CourseError
-from course_utils._system.progress import progress_bar
 from course_utils.compression.batchnorm import Loader, calibration_batches, recalibrate
 from course_utils.compression.budgets import flops_budget, in_millions
 from course_utils.compression.model_optimizer import quietly, require_model_optimizer
 from course_utils.data.splits import ImageData
 from course_utils.layers.changes import recorded
-from course_utils.layers.rounding import refuse_rounded
+from course_utils.layers.low_bit import refuse_rounded
 from course_utils.measure import accuracy, count_flops
+from course_utils.models import ResNet
 from course_utils.recipes import Recipe
 
 __all__ = ["calibration_batches", "prune", "quietly", "recalibrate", "require_model_optimizer"]
@@ -148,4 +148,4 @@ def plain_copy(model: nn.Module) -> nn.Module:
             del attributes["_dynamic_depth"], attributes["depth"]
         for name in ("_modelopt_state", "_modelopt_state_version"):
             attributes.pop(name, None)
-    return plain
+    return plain.requires_grad_(True) if type(model) is ResNet else plain

@@ -11,15 +11,22 @@ import torch
 from scipy.optimize import LinearConstraint, milp
 from torch import Tensor, nn
 
+from course_utils._system import CourseError, progress_bar
 from course_utils._system.devices import device_of
-from course_utils._system.errors import CourseError
 from course_utils._system.hooks import watching
-from course_utils._system.progress import progress_bar
 from course_utils.compression.distillation import distillation_loss
 from course_utils.layers.changes import recorded
-from course_utils.layers.low_bit import LOW_BIT_TYPES, InputRounder, LowBit, as_rows, convert, describe, packed
+from course_utils.layers.low_bit import (
+    LOW_BIT_TYPES,
+    InputRounder,
+    LowBit,
+    as_rows,
+    convert,
+    describe,
+    packed,
+    refuse_rounded,
+)
 from course_utils.layers.number_formats import FORMATS, Packed, checked_format, round_to, stored_bytes
-from course_utils.layers.rounding import refuse_rounded
 from course_utils.measure import evaluating
 
 __all__ = [

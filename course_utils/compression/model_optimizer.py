@@ -11,8 +11,8 @@ from warnings import catch_warnings, warn_explicit
 import torch
 from torch import Tensor, nn
 
+from course_utils._system import CourseError
 from course_utils._system.environment import pip_command
-from course_utils._system.errors import CourseError
 from course_utils._system.notices import hide_known_notices
 
 

@@ -5,17 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from course_utils._system import CourseError
 from course_utils._system.devices import device_of
-from course_utils._system.errors import CourseError
 from course_utils._system.hooks import watching
 from course_utils.compression.batchnorm import Loader, images_of
 from course_utils.compression.model_optimizer import without_quantizers
 from course_utils.layers.changes import recorded
 from course_utils.layers.folding import folded
 from course_utils.layers.int8 import Int8Network
-from course_utils.layers.low_bit import LowBit
+from course_utils.layers.low_bit import refuse_rounded
 from course_utils.layers.quantized import ACTIVATION_LIMIT, WEIGHT_LIMIT, Quantizer, fake_quantize
-from course_utils.layers.rounding import refuse_rounded
 from course_utils.measure import evaluating, weighted_layers
 
 __all__ = ["fake_quantize", "fold_batchnorm", "layer_inputs", "mse_amax", "to_int8"]
@@ -50,7 +49,7 @@ def to_int8(model: nn.Module, calibration: Loader) -> nn.Module:
     The scales cover the ranges seen on `calibration`, a loader of training images. A model that went
     through `mtq.quantize` keeps each input's amax, and its weights' very integers if they fit in 7 bits.
     """
-    if isinstance(model, Int8Network) or all(isinstance(layer, LowBit) for layer in weighted_layers(model).values()):
+    if isinstance(model, Int8Network):
         refuse_rounded(model, "quantize")
     batches = images_of(calibration)
     if not all(tensor.isfinite().all() for tensor in (*model.parameters(), *batches)):

@@ -9,8 +9,8 @@ from numbers import Integral, Real
 import numpy as np
 from torch import Tensor, nn
 
-from course_utils._system.errors import CourseError
-from course_utils._system.randomness import seeded
+from course_utils._system import CourseError
+from course_utils._system.devices import seeded
 from course_utils._system.settings import checked_seed
 from course_utils.compression.criteria import Criterion, magnitude
 from course_utils.compression.sparsity import (

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from course_utils._system.errors import CourseError
+from course_utils._system import CourseError
 from course_utils.compression.criteria import magnitude
 from course_utils.compression.sparsity import ByLayer, apply_masks, keep_pruned, select
 from course_utils.data.splits import ImageData

@@ -12,7 +12,7 @@ from numbers import Real
 import torch
 from torch import Tensor, nn
 
-from course_utils._system.errors import CourseError
+from course_utils._system import CourseError
 from course_utils.compression.channels import channel_groups, per_channel, remove_channels
 from course_utils.layers.low_bit import LowBit, Rounded, as_rows
 from course_utils.measure import weighted_layers

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from course_utils._system.errors import CourseError
+from course_utils._system import CourseError
 from course_utils._system.settings import CIFAR10
 from course_utils.data._readers.cifar10_files import Records, read_records
 from course_utils.data.splits import ImageData, Split

@@ -4,8 +4,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from course_utils._system.errors import CourseError
-from course_utils._system.files import user_path
+from course_utils._system import CourseError, user_path
 from course_utils._system.settings import AUTO, CIFAR10, DATA_NAMES, SHAPES, data_source, home_folder, located
 from course_utils.data._readers.cifar10_cache import cache_folder, cached_cifar10
 from course_utils.data._readers.cifar10_files import holds_cifar10_files

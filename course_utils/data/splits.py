@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from course_utils._system.errors import CourseError
+from course_utils._system import CourseError
 from course_utils.data.augmentation import augment
 from course_utils.recipes import Recipe
 

@@ -5,12 +5,14 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
-from course_utils._system.errors import CourseError
+from course_utils._system import CourseError
 from course_utils._system.settings import BUILT_IN
 from course_utils.engine.starting_point import StartingPoint
 from course_utils.models import ResNet
 from course_utils.profiles import Profile
 from course_utils.recipes import Recipe
+
+RECIPES = ("baseline", "fine_tuning", "distillation", "int8_tuning")
 
 
 def fitted_profile(profile: Profile, start: StartingPoint, effort: float, flip: bool) -> Profile:
@@ -27,7 +29,7 @@ def fitted_profile(profile: Profile, start: StartingPoint, effort: float, flip: 
         baseline, fine_tuning, distillation = profile.from_scratch
         profile = replace(profile, baseline=baseline, fine_tuning=fine_tuning, distillation=distillation)
     recipes: dict[str, Any] = {}
-    for stage in (*rates, "int8_tuning"):
+    for stage in RECIPES:
         recipe: Recipe = getattr(profile, stage)
         recipe = replace(recipe, epochs=recipe.epochs * effort * repeats, check_every=recipe.check_every * repeats)
         recipe = replace(recipe, shift=round(recipe.shift * zoom), cutout=round(recipe.cutout * zoom), flip=flip)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from course_utils._system.errors import CourseError
+from course_utils._system import CourseError
 from course_utils.data.splits import ImageData
 
 Normalization = tuple[Sequence[float], Sequence[float]]

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from course_utils._system import user_path, writable_folder
 from course_utils._system.devices import default_device
-from course_utils._system.files import user_path, writable_folder
 from course_utils._system.tensor_files import digest
 from course_utils.compression import fastnas
 from course_utils.compression.budgets import flops_budget, in_millions
@@ -17,17 +17,16 @@ from course_utils.compression.model_optimizer import require_usable_torchprofile
 from course_utils.data import ImageData
 from course_utils.data.sources import is_own_folder
 from course_utils.engine import run_folder
-from course_utils.engine.fitting import fitted_profile
+from course_utils.engine.fitting import RECIPES, fitted_profile
 from course_utils.engine.normalization import Normalization
 from course_utils.engine.report import REPORT_FILES, write_report
 from course_utils.engine.starting_point import StartingPoint, original_accuracy, starting_point
 from course_utils.engine.steps import Engine, Step
 from course_utils.engine.techniques import MODELOPT_FILE, distilled, quantized, searched, trained, unchanged
 from course_utils.engine.weights import Weights
-from course_utils.layers.own import OwnNetwork
 from course_utils.lesson.scoreboard import Scoreboard
-from course_utils.measure import count_flops
-from course_utils.models import ResNet
+from course_utils.measure import count_flops, layer_macs, weighted_layers
+from course_utils.models import ResNet, VisionTransformer
 from course_utils.profiles import Profile, Settings, read_settings
 from course_utils.storage.checkpoints import SUFFIX
 from course_utils.storage.export import onnx_bytes
@@ -78,21 +77,12 @@ def compress(
         flops_budget(flops, count_flops(ResNet()))
     writable_folder(out or settings.home / "runs")
 
-    start = starting_point(
-        settings,
-        images,
-        model,
-        weights=weights,
-        factory=factory,
-        normalize=normalize,
-        image_size=image_size,
-        classes=classes,
-    )
+    start = starting_point(settings, images, model, weights, factory, normalize, image_size, classes)
     settings = replace(settings, profile=fitted_profile(settings.profile, start, effort, flip))
     budget, divisor, notes = _pruning_plan(start, flops, divisor)
-    if isinstance(start.model, OwnNetwork):
+    if not isinstance(start.model, ResNet | VisionTransformer):
         onnx_bytes(start.model, image_shape=start.data.image_shape)  # better refused now than after the last stage
-    identity = _identity(start, settings, budget, divisor)
+    identity = _identity(start, settings, _budget_as_first_counted(start, flops, budget), divisor)
     folder = out or run_folder.default_folder(settings.home, identity)
     steps = _steps(start, settings.profile, budget, divisor)
     outputs = [*(f"{step.name}{SUFFIX}" for step in steps), MODELOPT_FILE, *REPORT_FILES]
@@ -120,7 +110,7 @@ def _steps(start: StartingPoint, profile: Profile, budget: float, divisor: int) 
 def _pruning_plan(start: StartingPoint, flops: float | str, divisor: int | None) -> tuple[float, int, list[str]]:
     """The budget, the divisor, and notes. What FastNAS cannot trace may cost the budget, but never the run."""
     model, data = start.model, start.data
-    untraced = fastnas.untraced_layers(model) if isinstance(model, OwnNetwork) else []
+    untraced = [] if isinstance(model, ResNet | VisionTransformer) else fastnas.untraced_layers(model)
     if not untraced:
         return *fastnas.plan(model, data, flops, divisor), []
     warnings.filterwarnings("ignore", r"\s*Found modules that cannot be traced")  # the note says so
@@ -137,6 +127,14 @@ def _pruning_plan(start: StartingPoint, flops: float | str, divisor: int | None)
     return *fastnas.plan(model, data, max(budget, smallest), divisor), notes
 
 
+def _budget_as_first_counted(start: StartingPoint, flops: float | str, budget: float) -> float:
+    """Run folders of format 1 are known by a share of the FLOPs in `nn.Conv2d` and `nn.Linear` alone."""
+    macs = layer_macs(start.model, start.data.image_shape)
+    dense, counted = 2 * sum(macs.values()), 2 * sum(macs[name] for name in weighted_layers(start.model))
+    is_share = str(flops).strip().endswith("%") and budget == flops_budget(flops, dense)
+    return counted if budget == dense else flops_budget(flops, counted) if is_share else budget
+
+
 def _identity(start: StartingPoint, settings: Settings, budget: float, divisor: int) -> dict[str, Any]:
     data, profile = start.data, settings.profile
     identity = {
@@ -146,9 +144,7 @@ def _identity(start: StartingPoint, settings: Settings, budget: float, divisor: 
         "flops": round(budget),
         "divisor": divisor,
         "model": start.name,
-        **{
-            name: getattr(profile, name).chosen() for name in ("baseline", "fine_tuning", "distillation", "int8_tuning")
-        },
+        **{name: getattr(profile, name).chosen() for name in RECIPES},
     }
     splits = (data.train, data.validation, data.test)
     pixels = digest({f"{index} {key}": each for index, split in enumerate(splits) for key, each in vars(split).items()})

@@ -7,8 +7,8 @@ from dataclasses import asdict
 from html import escape
 from typing import Any
 
+from course_utils._system import write_atomically
 from course_utils._system.environment import hardware, versions
-from course_utils._system.files import write_atomically
 from course_utils.engine.steps import Engine
 from course_utils.lesson.scoreboard import Scoreboard, score_files
 from course_utils.lesson.tables import Table

@@ -10,8 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from course_utils._system.errors import CourseError
-from course_utils._system.files import writable_folder, write_atomically
+from course_utils._system import CourseError, writable_folder, write_atomically
 
 FORMAT = 1
 _ELSEWHERE = "Choose another folder with --out"

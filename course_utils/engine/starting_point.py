@@ -8,16 +8,15 @@ from typing import Any
 
 from torch import nn
 
-from course_utils._system.errors import CourseError
-from course_utils._system.files import user_path
+from course_utils._system import CourseError, user_path
 from course_utils._system.settings import BUILT_IN, CIFAR10
 from course_utils._system.tensor_files import digest
 from course_utils.data import ImageData, load_data
 from course_utils.data.sources import is_own_folder
 from course_utils.engine.normalization import NORMALIZATIONS, Normalization, chosen_normalization
 from course_utils.engine.weights import Weights, load_weights, read_weights
+from course_utils.layers.low_bit import refuse_rounded
 from course_utils.layers.own import OwnNetwork
-from course_utils.layers.rounding import refuse_rounded
 from course_utils.measure import accuracy, predict
 from course_utils.models import ResNet
 from course_utils.models.resnet import Normalize
@@ -45,7 +44,6 @@ def starting_point(
     settings: Settings,
     data: ImageData | None,
     model: Factory | Path | nn.Module | None,
-    *,
     weights: Weights | None,
     factory: Factory | None,
     normalize: str | Normalization | None,

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from course_utils._system.errors import CourseError
+from course_utils._system import CourseError
 from course_utils.data import ImageData
 from course_utils.lesson.scoreboard import duration
 from course_utils.measure import accuracy

@@ -3,8 +3,8 @@
 import io
 from dataclasses import asdict
 
+from course_utils._system import write_atomically
 from course_utils._system.devices import default_device
-from course_utils._system.files import write_atomically
 from course_utils.compression import fastnas
 from course_utils.compression.distillation import distill
 from course_utils.compression.quantization import to_int8

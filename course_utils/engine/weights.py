@@ -9,8 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor, nn
 
-from course_utils._system.errors import CourseError
-from course_utils._system.files import user_path
+from course_utils._system import CourseError, user_path
 
 Weights = str | Path | Mapping[str, Tensor]
 

@@ -4,33 +4,22 @@ import inspect
 import re
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
-from course_utils._system.errors import CourseError
-from course_utils.exercises import (
-    baseline,
-    deployment,
-    distillation,
-    fastnas_pruning,
-    fine_tuning,
-    four_bit_formats,
-    language_models,
-    low_bits,
-    low_rank,
-    own_model,
-    quantization,
-    regimes,
-    sparsity,
-    start_here,
-    when_to_prune,
-)
+from course_utils._system import CourseError
 from course_utils.exercises.checking import Exercise, Verdict, judge
 
 __all__ = ["check", "hint", "solution"]
 
-_CORE = (start_here, baseline, fastnas_pruning, fine_tuning, quantization, low_bits, distillation, deployment)
-_DEEPER = (sparsity, regimes, when_to_prune, low_rank, four_bit_formats, language_models)
-BY_LESSON = [{each.solution.__name__: each for each in lesson.EXERCISES} for lesson in (*_CORE, own_model, *_DEEPER)]
+_LESSONS = (
+    "start_here baseline fastnas_pruning fine_tuning quantization low_bits distillation deployment own_model "
+    "sparsity regimes when_to_prune low_rank four_bit_formats language_models"
+)
+BY_LESSON: list[dict[str, Exercise]] = [
+    {each.solution.__name__: each for each in import_module(f"{__name__}.{lesson}").EXERCISES}
+    for lesson in _LESSONS.split()
+]
 EXERCISES = {name: exercise for lesson in BY_LESSON for name, exercise in lesson.items()}
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from course_utils._system import CourseError
 from course_utils._system.devices import device_of
-from course_utils._system.errors import CourseError
 from course_utils.language.text import TextSplit
 from course_utils.measure import batch_logits, evaluating
 

@@ -8,12 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from course_utils._system.devices import default_device
+from course_utils._system import CourseError, user_path
+from course_utils._system.devices import default_device, seeded
 from course_utils._system.environment import pip_command
-from course_utils._system.errors import CourseError
-from course_utils._system.files import user_path
 from course_utils._system.notices import hide_known_notices
-from course_utils._system.randomness import seeded
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 TINY = "tiny"

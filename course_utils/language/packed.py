@@ -5,10 +5,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from course_utils._system.devices import default_device
-from course_utils._system.errors import CourseError
-from course_utils._system.files import user_path
-from course_utils._system.randomness import seeded
+from course_utils._system import CourseError, user_path
+from course_utils._system.devices import default_device, seeded
 from course_utils._system.tensor_files import read_tensors, write_tensors
 from course_utils.language.model import LanguageModel, import_transformers
 from course_utils.layers import low_bit

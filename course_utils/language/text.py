@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from course_utils._system.errors import CourseError
-from course_utils._system.files import user_path
+from course_utils._system import CourseError, user_path
 from course_utils.recipes import Recipe
 
 LARGEST_FILE = 20 * 2**20  # tokenizing takes over a hundred times the file's size in memory

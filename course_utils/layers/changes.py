@@ -1,6 +1,6 @@
 """What techniques did to a network's architecture, as a list that a file can store and replay.
 
-A model carries its record. What was changed by hand, or by another library, joins the list when it is next read.
+A model carries its record. If it was since changed by hand, or by another library, its layers give it a new one.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
-from course_utils._system.errors import CourseError
+from course_utils._system import CourseError
 from course_utils.layers import factored, folding, low_bit, sizes
 from course_utils.layers.int8 import Int8Network
 
@@ -26,7 +26,7 @@ class Change(NamedTuple):
     layers: ByLayer
 
 
-# For each kind: how to read it off a model's layers, and how to make it in place. Changes by hand join in this order.
+# For each kind: how to read it off a model's layers, and how to make it in place. A new record has this order.
 _OF_LAYERS: dict[str, tuple[Callable[[nn.Module], ByLayer], Callable[[nn.Module, ByLayer], None]]] = {
     "remove": (sizes.removed, sizes.remove),
     "factor": (factored.describe, factored.convert),
@@ -59,7 +59,10 @@ def recorded(kind: str, before: nn.Module, after: Model) -> Model:
 
 def record_of(model: nn.Module) -> Record:
     layers = _read(model)
-    past = vars(model).get(_ATTRIBUTE) or _first_record(model, layers)
+    past = vars(model).get(_ATTRIBUTE)
+    # The layers cannot tell that the network was folded, so that part of a record is never given up.
+    if past is None or (past.layers != layers and not any(kind in ("fold", "int8") for kind, _ in past.changes)):
+        past = _first_record(model, layers)
     by_hand = (Change(kind, _differing(layers[kind], past.layers.get(kind, {}))) for kind in layers)
     return Record(past.original, (*past.changes, *(change for change in by_hand if change.layers)), layers)
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import fx, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from course_utils._system.errors import CourseError
+from course_utils._system import CourseError
 
 
 class _Tracer(fx.Tracer):

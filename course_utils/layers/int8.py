@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
-from course_utils._system.errors import CourseError
+from course_utils._system import CourseError
 from course_utils.layers.folding import folded, layer_at, trace
+from course_utils.layers.low_bit import refuse_rounded
 from course_utils.layers.quantized import QuantizedConv2d, QuantizedLinear, QuantizedWeights, Quantizer
 
 
@@ -19,6 +20,7 @@ class Int8Network(nn.Module):
         super().__init__()
         self.steps = _quantized_steps(model)
         if not any(self.layers_with_inputs()):
+            refuse_rounded(model, "quantize")
             raise CourseError("The model has no convolution or linear layer inside it.\nThere is nothing to quantize.")
         self.to(next(model.parameters()).device).eval()
 

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from course_utils._system import CourseError
 from course_utils.layers.number_formats import Packed, round_to
+from course_utils.layers.quantized import QuantizedWeights
 
 
 def as_rows(weight: Tensor) -> Tensor:
@@ -115,3 +117,15 @@ def packed(model: nn.Module) -> nn.Module:
     """A copy that holds the real bytes of every rounded weight."""
     copies = {id(each): Packed(each.rows, each.format) for each in model.modules() if isinstance(each, Rounded)}
     return copy.deepcopy(model, memo=copies)  # takes these as the copies, so the floats are never duplicated
+
+
+def refuse_rounded(model: nn.Module, action: str) -> None:
+    """Most techniques need float weights, so quantization comes last. `action` is a verb, such as "factor"."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, LowBit | QuantizedWeights):
+            format = layer.stored.format if isinstance(layer, LowBit) else "int8"
+            raise CourseError(
+                f"The weights of {name.removeprefix('steps.') or 'this layer'} are in {format} already, "
+                f"so there is no float layer to {action} there.\n"
+                "Start from the float model that it was made from, and quantize last."
+            )

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from course_utils._system.errors import CourseError
+from course_utils._system import CourseError
 
 FORMATS = ("int8", "int4", "mxfp4", "nvfp4")
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by code. Adding 8 to a code makes it negative

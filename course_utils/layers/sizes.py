@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import nn
 
 from course_utils.layers.factored import Factored
@@ -39,6 +40,8 @@ def resize(model: nn.Module, layers: Mapping[str, Mapping[str, Any]]) -> None:
         for key, size in sizes.items():
             if key in _SIZES:
                 setattr(layer, key, tuple(size) if isinstance(size, list) else size)
+            elif getattr(layer, key) is None:  # the bias that folding gave it
+                setattr(layer, key, nn.Parameter(torch.ones(tuple(size))))
             elif list((tensor := getattr(layer, key)).shape) != list(size):
                 tensor.data = tensor.new_ones(tuple(size))
 

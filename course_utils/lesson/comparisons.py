@@ -9,7 +9,7 @@ from typing import Any
 
 from scipy import stats
 
-from course_utils._system.errors import CourseError
+from course_utils._system import CourseError
 from course_utils.lesson.tables import Table
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import nn
 
 from course_utils import measure
-from course_utils._system.errors import CourseError
+from course_utils._system import CourseError
 from course_utils._system.runtime import OnnxModel
 from course_utils.data.splits import ImageData
 from course_utils.lesson.tables import Table
@@ -45,32 +45,19 @@ class Scoreboard:
         return measure.accuracy_interval(score.test_accuracy, self.test_images)
 
     def table(self) -> Table:
-        header = (
-            "model",
-            "test accuracy",
-            "95% interval",
-            "parameters",
-            "non-zero weights",
-            "FLOPs",
-            "KiB",
-            "ms",
-            "made in",
-        )
-        rows = [
-            (
-                score.name,
-                f"{score.test_accuracy:.2f}%",
-                "{:.1f} to {:.1f}".format(*self.interval(score)),
-                f"{score.parameters:,}",
-                f"{score.nonzero_weights:,}",
-                f"{score.flops / 1e6:.1f}M",
-                f"{score.bytes / 1024:,.0f}",
-                f"{score.latency_ms:.2f}",
-                "" if score.seconds is None else duration(score.seconds),
-            )
-            for score in self.scores
-        ]
-        return Table(f"{self.dataset}, {self.test_images:,} test images. {self.method}", header, rows)
+        columns = {
+            "model": lambda score: score.name,
+            "test accuracy": lambda score: f"{score.test_accuracy:.2f}%",
+            "95% interval": lambda score: "{:.1f} to {:.1f}".format(*self.interval(score)),
+            "parameters": lambda score: f"{score.parameters:,}",
+            "non-zero weights": lambda score: f"{score.nonzero_weights:,}",
+            "FLOPs": lambda score: f"{score.flops / 1e6:.1f}M",
+            "KiB": lambda score: f"{score.bytes / 1024:,.0f}",
+            "ms": lambda score: f"{score.latency_ms:.2f}",
+            "made in": lambda score: "" if score.seconds is None else duration(score.seconds),
+        }
+        rows = [tuple(cell(score) for cell in columns.values()) for score in self.scores]
+        return Table(f"{self.dataset}, {self.test_images:,} test images. {self.method}", tuple(columns), rows)
 
     def __repr__(self) -> str:
         return repr(self.table())

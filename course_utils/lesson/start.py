@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from course_utils._system import CourseError, writable_folder, write_atomically
 from course_utils._system.allocator import keep_freed_memory
 from course_utils._system.devices import default_device
-from course_utils._system.errors import CourseError
-from course_utils._system.files import writable_folder, write_atomically
 from course_utils._system.notices import hide_known_notices
 from course_utils.data import ImageData, load_data
 from course_utils.data.sources import require_built_in

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from course_utils._system.randomness import seeded
+from course_utils._system.devices import seeded
 from course_utils.models.resnet import CIFAR10_MEAN, CIFAR10_STD, Normalize
 
 

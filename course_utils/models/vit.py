@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from course_utils._system.errors import CourseError
-from course_utils._system.randomness import seeded
+from course_utils._system import CourseError
+from course_utils._system.devices import seeded
 from course_utils.models.resnet import CIFAR10_MEAN, CIFAR10_STD, Normalize
 
 SIDE = 32

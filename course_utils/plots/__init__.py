@@ -1,7 +1,6 @@
 """The course's pictures, in one style, each with alt text."""
 
-from course_utils.plots.charts import curves, images, scores, seed_dots
-from course_utils.plots.diagrams import diagram
+from course_utils.plots.charts import curves, diagram, images, scores, seed_dots
 from course_utils.plots.style import COLORS, figure
 
 __all__ = ["COLORS", "curves", "diagram", "figure", "images", "scores", "seed_dots"]

@@ -7,11 +7,14 @@ from typing import Any
 from matplotlib.axes import Axes
 from torch import Tensor
 
+from course_utils._system import CourseError
+from course_utils._system.settings import BUNDLED
 from course_utils.data.splits import ImageData
 from course_utils.lesson.scoreboard import Scoreboard
 from course_utils.plots.style import COLORS, as_png, figure, show, styled
 from course_utils.storage.training_state import Check
 
+DIAGRAM_FOLDER = BUNDLED / "data" / "diagrams"
 # The first word found in a model's name gives its colour.
 _TECHNIQUES = {
     "control": "control",
@@ -33,6 +36,14 @@ _TECHNIQUES = {
 
 def color_of(name: str) -> str:
     return COLORS[next((technique for word, technique in _TECHNIQUES.items() if word in name.lower()), "control")]
+
+
+def diagram(name: str) -> None:
+    """Show one of the course's explanatory drawings."""
+    files = {path.stem.replace("_", " "): path for path in sorted(DIAGRAM_FOLDER.glob("*.png"))}
+    if name not in files:
+        raise CourseError(f"There is no diagram {name!r}.\nChoose one of: {', '.join(files)}.")
+    show(files[name].read_bytes(), files[name].with_suffix(".txt").read_text(encoding="utf-8").strip())
 
 
 def curves(histories: Mapping[str, Sequence[Check]], data: ImageData | str, title: str = "Training") -> None:

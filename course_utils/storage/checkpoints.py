@@ -7,9 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from course_utils._system import CourseError, user_path
 from course_utils._system.devices import default_device
-from course_utils._system.errors import CourseError
-from course_utils._system.files import user_path
 from course_utils._system.settings import BUNDLED, CIFAR10
 from course_utils._system.tensor_files import read_tensors, write_tensors
 from course_utils.data.splits import ImageData
@@ -58,6 +57,7 @@ def save_checkpoint(
     """
     if not isinstance(data, ImageData):
         raise CourseError("A checkpoint holds an image classifier.\nStore a language model with language.save_packed.")
+    model = model.module if isinstance(model, nn.DataParallel) else model
     history = record_of(model)
     if history.original["family"] in _FAMILIES:
         # Finding out now that it would not load is better than finding out next week.

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from course_utils._system.errors import CourseError
-from course_utils._system.files import user_path, writable_folder, write_atomically
+from course_utils._system import CourseError, user_path, writable_folder, write_atomically
 from course_utils._system.notices import hide_known_notices
 from course_utils._system.runtime import OnnxModel
 from course_utils.layers import low_bit

@@ -10,9 +10,8 @@ from pathlib import Path
 
 from torch import nn
 
-from course_utils._system.errors import CourseError
-from course_utils._system.files import user_path
-from course_utils._system.randomness import seeded
+from course_utils._system import CourseError, user_path
+from course_utils._system.devices import seeded
 
 Factory = str | Callable[..., nn.Module]
 

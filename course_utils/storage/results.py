@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from course_utils._system.errors import CourseError
-from course_utils._system.files import user_path, write_atomically
+from course_utils._system import CourseError, user_path
 from course_utils._system.settings import BUNDLED
 
 FORMAT = 1
@@ -30,8 +29,3 @@ def load_results(study: str | Path) -> list[dict[str, Any]]:
         if is_newer:
             raise CourseError(f"Line {number} of {path} is in a newer format than {FORMAT}.\nUpgrade the course.")
     return rows
-
-
-def append_result(path: Path, row: dict[str, Any]) -> None:
-    rows = [*(load_results(path) if path.exists() else []), {"format": FORMAT, **row}]
-    write_atomically(path, "".join(f"{json.dumps(each)}\n" for each in rows).encode())

@@ -7,8 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from course_utils._system.errors import CourseError
-from course_utils._system.files import writable_folder
+from course_utils._system import CourseError, writable_folder
 from course_utils._system.tensor_files import digest, read_tensors, write_tensors
 from course_utils.data.protocol import Data
 from course_utils.recipes import Recipe

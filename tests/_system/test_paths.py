@@ -10,7 +10,7 @@ from course_utils import CourseError, Recipe, load_checkpoint, load_results, sav
 from course_utils._system import settings
 from course_utils.cli import main
 from course_utils.profiles import read_settings
-from course_utils.storage.results import append_result
+from studies.common import append_result
 
 
 def test_a_tilde_is_the_home_folder(shapes, small_resnet, tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ from torch import nn
 
 from course_utils import CourseError, Recipe, load_checkpoint, measure, save_checkpoint, train
 from course_utils.compression import criteria, fp4, low_rank, sparsity
+from course_utils.compression.quantization import to_int8
 from course_utils.compression.sparse_training import train_masked
 from tests.helpers import same_weights
 
@@ -131,3 +132,9 @@ def test_the_float_layers_of_a_partly_rounded_model_can_still_be_narrowed_and_fa
     assert "layer1.0.conv2" not in low_rank.choose_ranks(model, "80%", multiple=1)
     with pytest.raises(CourseError, match="in nvfp4 already"):
         low_rank.factor(model, {"layer1.0.conv2": 2})
+
+
+def test_int8_names_the_rounding_even_where_attention_kept_a_float_layer():
+    model = nn.Sequential(nn.Flatten(1, 2), nn.Linear(32, 32), nn.TransformerEncoderLayer(32, 2, 32, batch_first=True))
+    with pytest.raises(CourseError, match="in nvfp4 already"):
+        to_int8(fp4.quantize(model), [IMAGES])

@@ -15,6 +15,8 @@ from course_utils.models import ResNet
 from course_utils.storage.export import onnx_bytes
 from tests.helpers import same_weights, with_random_statistics
 
+pytestmark = pytest.mark.slow
+
 DATA = load_data("shapes", images=(4, 2, 4))
 IMAGES = DATA.test.images / 255
 STEP = Recipe(epochs=1, learning_rate=1e-3, weight_decay=0, mixed_precision=False)

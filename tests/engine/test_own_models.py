@@ -15,7 +15,7 @@ from course_utils.data import load_data
 from course_utils.engine import techniques
 from course_utils.storage.factories import build
 
-pytestmark = pytest.mark.skipif(os.name == "nt", reason="Windows allows no < in a folder's name")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name == "nt", reason="Windows allows no < in a folder's name")]
 
 CLASSES = ["$dark$ & <b>", "crème", "light"]
 NETWORKS = """

@@ -18,6 +18,8 @@ from course_utils.engine import techniques
 from course_utils.profiles import PROFILES
 from tests.helpers import same_weights
 
+pytestmark = pytest.mark.slow
+
 STAGES = ("baseline", "pruned", "fine_tuned", "distilled", "int8")
 RUN = ["run", "--profile", "smoke", "--data", "shapes", "--seed", "3"]
 

@@ -1,5 +1,7 @@
 import copy
 import json
+from collections import OrderedDict
+from functools import partial
 
 import pytest
 import torch
@@ -75,13 +77,52 @@ def test_a_change_by_hand_is_kept_before_between_and_after_techniques(edit, is_o
         assert_comes_back(model, tmp_path / "model", shapes, factory)
 
 
+@pytest.mark.parametrize("is_own", [False, True])
+@pytest.mark.parametrize(
+    ("technique", "name", "replacement"),
+    [
+        (fp4.quantize, "linear", lambda layer: layer),
+        (fp4.quantize, "conv1", lambda layer: fp4.quantize(layer, "int8")),
+        (partial(low_rank.factor, ranks={"conv1": 2}), "conv1", lambda layer: layer),
+        (partial(low_rank.factor, ranks={"conv1": 2}), "conv1", lambda layer: low_rank.factor_layer(layer, (2, 2))),
+    ],
+)
+def test_a_technique_can_be_undone_or_redone_by_hand(technique, name, replacement, is_own, shapes, tmp_path):
+    def factory():
+        network = ResNet(8, (4, 4, 8), seed=0).eval()
+        return (
+            nn.Sequential(OrderedDict(conv1=network.conv1, flat=nn.Flatten(), linear=nn.Linear(4096, 2)))
+            if is_own
+            else network
+        )
+
+    model = technique(original := factory())
+    setattr(model, name, replacement(getattr(original, name)))
+    assert_comes_back(model, tmp_path / "model", shapes, factory)
+
+
+def test_a_loaded_network_can_be_cut_short_by_hand(shapes, tmp_path):
+    model = load_checkpoint("transformer", "shapes").model.cpu()
+    model.blocks = model.blocks[:2]
+    assert_comes_back(model, tmp_path / "model", shapes)
+
+
+def test_a_network_that_was_folded_before_it_was_wrapped_opens_with_its_plain_factory(shapes, tmp_path):
+    folded = quantization.fold_batchnorm(plain_cnn((4, 8)))
+    assert_comes_back(
+        OwnNetwork(folded, "own()", 10, (0.0,) * 3, (1.0,) * 3), tmp_path / "model", shapes, lambda: plain_cnn((4, 8))
+    )
+
+
 def test_a_factory_may_build_the_changed_network_itself(shapes, tmp_path):
     changed = fp4.quantize(low_rank.factor(plain_cnn((4, 8)).eval(), {"1": 2}), {"1.0": "nvfp4"})
     assert_comes_back(changed, tmp_path / "model", shapes, lambda: copy.deepcopy(changed))
 
 
 def test_any_network_is_saved_and_asks_for_its_factory(shapes, tmp_path):
-    assert_comes_back(narrowed(plain_cnn((4, 8))), tmp_path / "model", shapes, lambda: plain_cnn((4, 8)))
+    assert_comes_back(
+        nn.DataParallel(narrowed(plain_cnn((4, 8)))), tmp_path / "model", shapes, lambda: plain_cnn((4, 8))
+    )
     with pytest.raises(CourseError, match="factory="):
         load_checkpoint(tmp_path / "model")
     with pytest.raises(CourseError, match="other layers"):

@@ -1,5 +1,6 @@
 """The calls behind the stored files. A release makes them, and later code must go on with the same calls."""
 
+import runpy
 from dataclasses import replace
 from pathlib import Path
 
@@ -53,3 +54,9 @@ def losses(result):
 def run(home):
     start = STORED / "checkpoints" / "own.safetensors"
     return compress(start, DATA, factory=FACTORY, divisor=4, effort=0.25, profile="smoke", home=home)
+
+
+def run_undercounted(home):
+    network = runpy.run_path(str(STORED / "nets.py"))["upsampling"](3)
+    network.load_state_dict({name: torch.ones_like(each) for name, each in network.state_dict().items()})
+    return compress(network, DATA, normalize="none", flops="90%", divisor=4, profile="smoke", home=home)

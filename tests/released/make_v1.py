@@ -13,7 +13,11 @@ from contextlib import suppress
 from unittest.mock import patch
 
 import torch
-from cases import DATA, FACTORY, IMAGES, RECIPE, STORED, TOKENS, TRAININGS, losses, run
+from cases import DATA, FACTORY, IMAGES, RECIPE, STORED, TOKENS, TRAININGS, losses, run, run_undercounted
+from course_utils.models.language import LanguageModel, import_transformers
+from course_utils.models.own import OwnNetwork, build
+from course_utils.settings import BUNDLED
+from course_utils.training_state import TrainingState
 from safetensors.torch import save_file
 from signatures import commands, signatures
 
@@ -21,10 +25,6 @@ from course_utils import language, results, save_checkpoint
 from course_utils.compression import blocks, criteria, fastnas, fp4, low_rank, sparsity
 from course_utils.compression.quantization import to_int8
 from course_utils.models import ResNet, VisionTransformer
-from course_utils.models.language import LanguageModel, import_transformers
-from course_utils.models.own import OwnNetwork, build
-from course_utils.settings import BUNDLED
-from course_utils.training_state import TrainingState
 
 # Lessons reach these through the objects that they are given.
 RETURNED = {
@@ -140,12 +140,14 @@ def write_interrupted_work():
             training(STORED / "states" / f"{name}.state")
     with stop_after_saving("distilled"), suppress(KeyboardInterrupt):
         run(STORED / "interrupted")
+    with patch("course_utils.pipeline._stages", side_effect=KeyboardInterrupt), suppress(KeyboardInterrupt):
+        run_undercounted(STORED / "undercounted")
     return {f"losses of {name}": losses(training(None)) for name, training in TRAININGS.items()}
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    for folder in ("checkpoints", "states", "finished", "interrupted"):
+    for folder in ("checkpoints", "states", "finished", "interrupted", "undercounted"):
         shutil.rmtree(STORED / folder, ignore_errors=True)
     write_interface()
     save_file(write_models() | write_interrupted_work(), STORED / "expected.safetensors")

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,8 +11,9 @@ from safetensors.torch import load_file
 from course_utils import OnnxModel, language, load_checkpoint, load_results, save_checkpoint
 from course_utils.comparisons import per_seed
 from course_utils.compression import fastnas
+from course_utils.engine.steps import Engine
 from tests.helpers import same_weights
-from tests.released.cases import DATA, FACTORY, IMAGES, RECIPE, STORED, TOKENS, TRAININGS, losses, run
+from tests.released.cases import DATA, FACTORY, IMAGES, RECIPE, STORED, TOKENS, TRAININGS, losses, run, run_undercounted
 
 EXPECTED = load_file(STORED / "expected.safetensors")
 CHECKPOINTS = sorted(path.stem for path in (STORED / "checkpoints").glob("*.safetensors"))
@@ -77,6 +79,13 @@ def test_an_interrupted_run_goes_on_from_its_state_file(tmp_path, capsys):
     )
     assert resumed.record["images_seen"] == unbroken.record["images_seen"]
     assert same_weights(resumed.model, unbroken.model)
+
+
+def test_a_run_is_found_although_its_flops_are_now_counted_in_full(tmp_path):
+    (folder,) = (shutil.copytree(STORED / "undercounted", tmp_path / "stored") / "runs").iterdir()
+    with patch.object(Engine, "run", side_effect=KeyboardInterrupt) as started, pytest.raises(KeyboardInterrupt):
+        run_undercounted(tmp_path / "stored")
+    assert started.called and list(folder.parent.iterdir()) == [folder]
 
 
 def test_model_optimizers_file_restores_the_subnet():

@@ -79,7 +79,8 @@ def test_a_failed_save_keeps_the_old_file(saved, shapes, small_resnet, monkeypat
     assert saved.read_bytes() == before and list(saved.parent.iterdir()) == [saved]
 
 
-@pytest.mark.parametrize("dataset", ["shapes", "cifar10"])
+@pytest.mark.slow
+@pytest.mark.parametrize("dataset", ["shapes", pytest.param("cifar10", marks=pytest.mark.cifar10)])
 def test_every_shipped_checkpoint_scores_what_it_records(request, dataset):
     data = request.getfixturevalue("cifar10") if dataset == "cifar10" else load_data("shapes", images=(1, None, None))
     assert set(checkpoints.reference_names(dataset)) >= set(NAMES)

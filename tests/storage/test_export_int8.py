@@ -99,6 +99,7 @@ def test_rounding_noise_is_no_disagreement_even_where_the_logits_are_small(shape
     assert measure.accuracy(file, shapes.test) == pytest.approx(measure.accuracy(model, shapes.test), abs=2)
 
 
+@pytest.mark.cifar10
 def test_the_compact_file_meets_its_targets(request, tmp_path):
     compact = load_checkpoint("compact")
     file = OnnxModel(export_onnx(compact.model, tmp_path / "compact.onnx", classes=compact.classes))

@@ -1,7 +1,7 @@
 import pytest
 
 from course_utils import CourseError, load_results
-from course_utils.storage.results import append_result
+from studies.common import append_result
 
 
 def test_rows_come_back_even_after_an_editor_has_touched_the_file(tmp_path):

@@ -11,7 +11,8 @@ from studies.peers import colab_loop, group_pruner, import_peer, int8
 
 
 def needs(module):
-    return pytest.mark.skipif(find_spec(module) is None, reason=f"{module} comes with the extra `peers`")
+    skip = pytest.mark.skipif(find_spec(module) is None, reason=f"{module} comes with the extra `peers`")
+    return lambda test: pytest.mark.peers(skip(test))
 
 
 def test_a_missing_peer_is_named_with_its_fix(monkeypatch):

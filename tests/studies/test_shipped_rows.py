@@ -4,8 +4,8 @@ import pytest
 
 from course_utils import load_checkpoint, load_results
 from course_utils.comparisons import per_seed
-from course_utils.storage.results import append_result
 from studies import deployment
+from studies.common import append_result
 from tests.helpers import GIVEN_DATA
 
 STUDIES = [

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from filelock import FileLock, Timeout
 
-from course_utils._system.errors import CourseError
-from course_utils._system.files import writable_folder, write_atomically
+from course_utils._system import CourseError, writable_folder, write_atomically
 from course_utils._system.settings import CIFAR10
 from course_utils.data._readers.cifar10_files import ARCHIVES, BINARY_BATCHES, PARQUET_FILES
 from course_utils.data._readers.download import from_address, from_hub

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from course_utils._system.errors import CourseError
+from course_utils._system import CourseError
 
 Records = NDArray[np.uint8]
 

@@ -1,5 +1,6 @@
 """Downloads. The caller verifies what arrives."""
 
+import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -7,8 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from course_utils._system.errors import CourseError
-from course_utils._system.progress import progress_bar
+from course_utils._system import CourseError, progress_bar
 
 SILENCE_SECONDS = 20.0
 DEADLINE_SECONDS = 15 * 60.0
@@ -48,6 +48,8 @@ def from_address(url: str, folder: Path) -> None:
 
     options: dict[str, Any] = {"quiet": True, "use_cookies": False, "user_agent": "compression-course"}
     fetch = partial(gdown.download, url, str(folder / name), timeout=SILENCE_SECONDS, retries=RETRIES, **options)
+    for lesser in sorted(folder.glob("*.gdown.part"), key=os.path.getsize)[:-1]:
+        lesser.unlink()  # gdown refuses to choose between two
     try:
         with progress_bar(name, None, unit="B", unit_scale=True) as bar:
             try:

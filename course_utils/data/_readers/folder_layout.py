@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from course_utils._system.errors import CourseError
+from course_utils._system import CourseError
 
 MAX_FILES = 200_000
 LAYOUT = "Give each class a folder of its own, with or without train, val and test folders above them."

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from course_utils._system.errors import CourseError
+from course_utils._system import CourseError
 
 MAX_PIXELS = 120_000_000
 # Pillow knows more, but some of them start other programs.

@@ -10,8 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from course_utils._system.errors import CourseError
-from course_utils._system.progress import progress_bar
+from course_utils._system import CourseError, progress_bar
 from course_utils._system.settings import BUILT_IN
 from course_utils.data._readers.folder_layout import LAYOUT, MAX_FILES, clean_name, scan
 from course_utils.data._readers.image_files import UnreadableImage, read_pixels, short_side

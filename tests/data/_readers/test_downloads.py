@@ -160,6 +160,7 @@ def test_a_later_call_goes_on_with_a_partial_download(server):
 
 def test_a_download_killed_after_its_last_byte_still_ends_well(server, tmp_path):
     (tmp_path / f"{ARCHIVE}12345678.gdown.part").write_bytes(server.files[ARCHIVE])
+    (tmp_path / f"{ARCHIVE}87654321.gdown.part").write_bytes(b"an attempt that got less far")
     download.from_address(server.url + ARCHIVE, tmp_path)
     assert (tmp_path / ARCHIVE).read_bytes() == server.files[ARCHIVE]
 

@@ -1,12 +1,30 @@
 """The strokes that diagrams are drawn with."""
 
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 from matplotlib.patches import FancyBboxPatch, Rectangle
 from numpy.typing import ArrayLike
 
+from course_utils._system import write_atomically
+from course_utils.plots.style import as_png, styled
+
 Point = tuple[float, float]
+Sheet = Callable[..., AbstractContextManager[Any]]
+
+
+@contextmanager
+def sheet(path: Path, title: str, alt: str, *, size: Point, columns: int = 1) -> Iterator[Any]:
+    """Axes to draw on. The picture goes to `path`, and its alt text beside it."""
+    with styled(title, size) as canvas:
+        yield canvas.subplots(1, columns)
+        write_atomically(path, as_png(canvas))
+    write_atomically(path.with_suffix(".txt"), f"{alt}\n".encode())
 
 
 def blank(axes: Axes, x: Point, y: Point) -> None:

@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from course_utils.plots.drawing import arrow, blank, box, cells, label
-from course_utils.plots.style import COLORS, figure
+from course_utils.plots.style import COLORS
+from studies.diagrams.drawing import Sheet, arrow, blank, box, cells, label
 
 _BLUE, _SKY, _PINK, _GREY = (COLORS[name] for name in ("baseline", "low rank", "quantization", "control"))
 
 
-def factoring() -> None:
+def factoring(figure: Sheet) -> None:
     generator = np.random.default_rng(3)
     tall, wide = generator.uniform(0.1, 1, (8, 2)), generator.uniform(0.1, 1, (2, 12))
     alt = "A matrix of 8 by 12 numbers equals a tall one of 8 by 2 times a wide one of 2 by 12."
-    with figure("A matrix of rank 2", None, alt=alt, size=(7.5, 2.8)) as axes:
+    with figure("A matrix of rank 2", alt, size=(7.5, 2.8)) as axes:
         blank(axes, (-0.5, 34.5), (-0.5, 11))
         cells(axes, (0, 0), tall @ wide / (tall @ wide).max(), _BLUE)
         cells(axes, (16, 0), tall, _SKY)
@@ -22,14 +22,14 @@ def factoring() -> None:
             label(axes, place, text)
 
 
-def factored_convolution() -> None:
+def factored_convolution(figure: Sheet) -> None:
     chains = {
         "whole": (_BLUE, ["3×3\n64 → 64"]),
         "SVD": (_SKY, ["3×3\n64 → 28", "1×1\n28 → 64"]),
         "Tucker-2": (_SKY, ["1×1\n64 → 38", "3×3\n38 → 38", "1×1\n38 → 64"]),
     }
     alt = "One 3×3 convolution. The SVD makes it a narrow 3×3 and a 1×1. Tucker-2 makes it a 1×1, a 3×3 and a 1×1."
-    with figure("Two ways to halve a convolution", None, alt=alt, size=(7, 3)) as axes:
+    with figure("Two ways to halve a convolution", alt, size=(7, 3)) as axes:
         blank(axes, (-3, 24), (-1.5, 8))
         for row, (name, (color, steps)) in enumerate(chains.items()):
             y, first = 3.2 * row, 6 if len(steps) == 3 else 12
@@ -42,14 +42,14 @@ def factored_convolution() -> None:
                 arrow(axes, (start, y), (end, y))
 
 
-def block_scales() -> None:
+def block_scales(figure: Sheet) -> None:
     formats = {
         "INT4": (32, "float16", "4.5"),
         "MXFP4": (32, "2ⁿ, 8 bits", "4.25"),
         "NVFP4": (16, "E4M3, 8 bits", "4.5"),
     }
     alt = "32 elements with their scales: one for INT4 and MXFP4, two for NVFP4, and a float32 for the tensor."
-    with figure("What is stored for 32 values", None, alt=alt, size=(8.5, 3.6)) as axes:
+    with figure("What is stored for 32 values", alt, size=(8.5, 3.6)) as axes:
         blank(axes, (-6, 42), (-1.5, 17))
         for row, (name, (block, scale, bits)) in enumerate(formats.items()):
             y = 5 * row

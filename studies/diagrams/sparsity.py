@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from course_utils.plots.drawing import arrow, blank, box, cells, label
-from course_utils.plots.style import COLORS, figure
+from course_utils.plots.style import COLORS
+from studies.diagrams.drawing import Sheet, arrow, blank, box, cells, label
 
 _BLUE, _RED, _GREY = COLORS["baseline"], COLORS["pruning"], COLORS["control"]
 
 
-def patterns() -> None:
+def patterns(figure: Sheet) -> None:
     weights = np.random.default_rng(5).uniform(0.15, 1, (8, 8))
     fours = weights.reshape(-1, 4)
     blocks, rows = weights.reshape(2, 4, 4, 2).mean(axis=(1, 3)), weights.mean(axis=1, keepdims=True)
@@ -19,7 +19,7 @@ def patterns() -> None:
         "channels\nhalf of the rows": rows > np.median(rows),
     }
     alt = "One grid of weights, half emptied in four ways: anywhere, two in each four, in tiles, and in whole rows."
-    with figure("Four ways to remove half", None, alt=alt, size=(9, 3)) as axes:
+    with figure("Four ways to remove half", alt, size=(9, 3)) as axes:
         blank(axes, (-0.5, 44.5), (-0.5, 13))
         for index, (caption, mask) in enumerate(masks.items()):
             cells(axes, (12 * index, 0), weights * mask, _RED)
@@ -30,13 +30,13 @@ def patterns() -> None:
         label(axes, (39.5, 12), "easier to speed up", "#555555")
 
 
-def curvature() -> None:
+def curvature(figure: Sheet) -> None:
     alt = (
         "Two bowls of loss. Setting a small weight in a steep bowl to zero raises the loss far more than "
         "setting a large weight in a shallow bowl to zero."
     )
     bowls = {"a small weight in a steep bowl": (0.4, 12), "a large weight in a shallow bowl": (1.2, 0.3)}
-    with figure("Size is not importance", None, alt=alt, columns=2, size=(8, 2.7)) as panels:
+    with figure("Size is not importance", alt, columns=2, size=(8, 2.7)) as panels:
         w = np.linspace(-0.3, 1.8, 200)
         for axes, (title, (weight, h)) in zip(panels, bowls.items(), strict=True):
             rise = h * weight**2 / 2
@@ -46,12 +46,12 @@ def curvature() -> None:
             axes.set(title=title, xlabel="value of the weight", ylabel="rise in loss", ylim=(-0.1, 1.3), yticks=[0])
 
 
-def transformer() -> None:
+def transformer(figure: Sheet) -> None:
     alt = (
         "An image is cut into patches, and each becomes a token. Blocks of attention and a perceptron follow. "
         "The mean token gives the logits."
     )
-    with figure("A vision transformer", None, alt=alt, size=(10, 2.6)) as axes:
+    with figure("A vision transformer", alt, size=(10, 2.6)) as axes:
         blank(axes, (-0.5, 56), (-2, 11))
         cells(axes, (0, 0), np.random.default_rng(1).uniform(0.1, 0.7, (8, 8)), _BLUE)
         label(axes, (4, 9.7), "64 patches of\n4 × 4 pixels")
@@ -71,7 +71,7 @@ def transformer() -> None:
         label(axes, (31.5, -0.6), "four blocks; each part adds its result to the tokens")
 
 
-def timelines() -> None:
+def timelines(figure: Sheet) -> None:
     time = np.linspace(0, 1, 401)
     left = {
         "before: SNIP": np.full_like(time, 10),
@@ -79,7 +79,7 @@ def timelines() -> None:
         "after: prune, fine-tune": np.where(time < 0.75, 100, 10),
     }
     alt = "The share of weights left during training: low throughout, falling smoothly, or dropping once near the end."
-    with figure("Three times to prune", None, alt=alt, columns=3, size=(9, 2.4)) as panels:
+    with figure("Three times to prune", alt, columns=3, size=(9, 2.4)) as panels:
         for axes, (title, share) in zip(panels, left.items(), strict=True):
             axes.fill_between(time, share, color=_RED, alpha=0.6)
             axes.set(title=title, xlabel="share of training", ylabel="weights left (%)", xlim=(0, 1), ylim=(0, 105))

@@ -1,24 +1,22 @@
-"""Drawings that explain an idea. They show no measurement."""
+"""Drawings of networks, their layers and their numbers."""
 
 import numpy as np
 from matplotlib.axes import Axes
 
-from course_utils._system.errors import CourseError
-from course_utils.plots import factor_diagrams, sparsity_diagrams
-from course_utils.plots.drawing import arrow, blank, box, cells, label
-from course_utils.plots.style import COLORS, figure
+from course_utils.plots.style import COLORS
+from studies.diagrams.drawing import Sheet, arrow, blank, box, cells, label
 
 _BLUE, _RED, _GREY = COLORS["baseline"], COLORS["pruning"], COLORS["control"]
 _PINK, _ORANGE = COLORS["quantization"], COLORS["distillation"]
 
 
-def _families() -> None:
+def families(figure: Sheet) -> None:
     weights = np.random.default_rng(3).uniform(0.05, 1, (8, 8))
     alt = (
         "One grid of weights, compressed four ways: with many cells emptied, as a tall times a wide thin grid, "
         "as a smaller grid that learns from the large one, and with only three shades."
     )
-    with figure("Four ways to shrink a weight matrix", None, alt=alt, size=(10, 2.8)) as axes:
+    with figure("Four ways to shrink a weight matrix", alt, size=(10, 2.8)) as axes:
         blank(axes, (-0.5, 58), (-2.5, 11.5))
         cells(axes, (0, 0), weights, _BLUE)
         cells(axes, (11.5, 0), weights * (weights > 0.6), _RED)
@@ -39,9 +37,9 @@ def _families() -> None:
             label(axes, (x, 9.8), what)
 
 
-def _convolution() -> None:
+def convolution(figure: Sheet) -> None:
     alt = "A 3 by 3 window on each of three input channels, times one filter of the same size, gives one output value."
-    with figure("One output value costs one whole filter", None, alt=alt, size=(8, 2.9)) as axes:
+    with figure("One output value costs one whole filter", alt, size=(8, 2.9)) as axes:
         blank(axes, (-1, 36), (-1, 12))
         window = np.zeros((6, 6))
         window[1:4, 1:4] = 0.6
@@ -61,12 +59,12 @@ def _convolution() -> None:
         label(axes, (31, 10.3), "one value of\none output channel")
 
 
-def _resnet() -> None:
+def resnet(figure: Sheet) -> None:
     alt = (
         "ResNet20 as a chain: image, stem, three stages of three blocks, average and linear layer. Below it, one "
         "block: two convolutions with BatchNorm, and a shortcut that carries the input round them to a sum."
     )
-    with figure("ResNet20, and one of its nine blocks", None, alt=alt, size=(9.5, 3.6)) as axes:
+    with figure("ResNet20, and one of its nine blocks", alt, size=(9.5, 3.6)) as axes:
         blank(axes, (-2.5, 32.5), (-1.5, 10))
         chain = {
             "image": "3 × 32 × 32",
@@ -94,9 +92,9 @@ def _resnet() -> None:
         label(axes, (12.5, 9.2), "shortcut: x itself, or x with pixels skipped and zero channels added")
 
 
-def _channel() -> None:
+def channel(figure: Sheet) -> None:
     alt = "Three grids. One inner channel is a row of conv1's weights, an entry of bn1 and a column of conv2's weights."
-    with figure("Removing one inner channel touches three layers", None, alt=alt, size=(8, 3.1)) as axes:
+    with figure("Removing one inner channel touches three layers", alt, size=(8, 3.1)) as axes:
         blank(axes, (-3, 29), (-2.5, 9))
         for x, shape, marked in ((0, (6, 6), (2, 0, 1, 6)), (11, (6, 4), (2, 0, 1, 4)), (21, (6, 6), (0, 2, 6, 1))):
             cells(axes, (x, 0), np.full(shape, 0.25), _BLUE)
@@ -114,9 +112,9 @@ def _channel() -> None:
         arrow(axes, (15.6, 2.5), (20.4, 2.5))
 
 
-def _formats() -> None:
+def formats(figure: Sheet) -> None:
     alt = "The bits of five formats. Floats have a sign, an exponent and a mantissa; int8 has a sign and seven digits."
-    with figure("What the bits are spent on", None, alt=alt, size=(8.5, 2.9)) as axes:
+    with figure("What the bits are spent on", alt, size=(8.5, 2.9)) as axes:
         blank(axes, (-6, 33), (-1.8, 8))
         layouts = {"float32": (8, 23), "bfloat16": (8, 7), "float16": (5, 10), "FP8 (E4M3)": (4, 3), "int8": (0, 7)}
         for row, (name, (exponent, mantissa)) in enumerate(layouts.items()):
@@ -137,12 +135,12 @@ def _chain(axes: Axes, y: float, steps: list[tuple[str, str]], links: list[str],
         label(axes, (pitch * (index + 0.5), y - 0.6), text, "#555555")
 
 
-def _integer_kernel() -> None:
+def integer_kernel(figure: Sheet) -> None:
     alt = (
         "Two chains. In the simulation, values are rounded and turned back into floats for a float convolution. "
         "In the integer kernel, bytes are multiplied, summed in 32 bits, and rescaled to bytes."
     )
-    with figure("The same layer, simulated and real", None, alt=alt, size=(9, 2.9)) as axes:
+    with figure("The same layer, simulated and real", alt, size=(9, 2.9)) as axes:
         blank(axes, (-3, 27), (-2.3, 6))
         axes.text(-2.5, -1.6, "simulated: extra work on floats")
         simulated = [("quantize", _PINK), ("dequantize", _PINK), ("convolution with\nrounded floats", _BLUE)]
@@ -156,9 +154,9 @@ def _integer_kernel() -> None:
         _chain(axes, 4.4, [*real, ("next layer", _GREY)], ["8 bits", "int32", "8 bits"])
 
 
-def _straight_through() -> None:
+def straight_through(figure: Sheet) -> None:
     alt = "Forwards, float weights are rounded, then used. Backwards, the gradient jumps over the rounding."
-    with figure("Round on the way forward, skip it on the way back", None, alt=alt, size=(8.5, 2.2)) as axes:
+    with figure("Round on the way forward, skip it on the way back", alt, size=(8.5, 2.2)) as axes:
         blank(axes, (-3, 27), (-1.4, 4.2))
         steps = [("float weights", _BLUE), ("round", _PINK), ("layer", _GREY), ("loss", _GREY)]
         _chain(axes, 0, steps, ["w", "ŵ", "outputs"])
@@ -167,9 +165,9 @@ def _straight_through() -> None:
         label(axes, (12, 3.4), "the gradient for ŵ updates w")
 
 
-def _distillation() -> None:
+def distillation(figure: Sheet) -> None:
     alt = "A frozen teacher and a student see one image. The student's logits meet the teacher's, and the label."
-    with figure("Two losses, one network that learns", None, alt=alt, size=(8.5, 2.8)) as axes:
+    with figure("Two losses, one network that learns", alt, size=(8.5, 2.8)) as axes:
         blank(axes, (-3, 27), (-1.4, 7))
         box(axes, (0, 2), (3.4, 2), "image", _GREY)
         box(axes, (8, 0), (5.4, 2), "teacher\n(frozen)", _BLUE)
@@ -182,29 +180,3 @@ def _distillation() -> None:
             arrow(axes, start, end)
         label(axes, (13, -0.4), "logits", "#555555")
         label(axes, (13, 3.7), "logits", "#555555")
-
-
-_DIAGRAMS = {
-    "families": _families,
-    "convolution": _convolution,
-    "resnet": _resnet,
-    "channel": _channel,
-    "formats": _formats,
-    "integer kernel": _integer_kernel,
-    "straight through": _straight_through,
-    "distillation": _distillation,
-    "patterns": sparsity_diagrams.patterns,
-    "curvature": sparsity_diagrams.curvature,
-    "transformer": sparsity_diagrams.transformer,
-    "timelines": sparsity_diagrams.timelines,
-    "factoring": factor_diagrams.factoring,
-    "factored convolution": factor_diagrams.factored_convolution,
-    "block scales": factor_diagrams.block_scales,
-}
-
-
-def diagram(name: str) -> None:
-    """Show one of the course's explanatory drawings."""
-    if name not in _DIAGRAMS:
-        raise CourseError(f"There is no diagram {name!r}.\nChoose one of: {', '.join(_DIAGRAMS)}.")
-    _DIAGRAMS[name]()

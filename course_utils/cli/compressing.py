@@ -1,0 +1,25 @@
+"""The commands `run` and `export`."""
+
+from pathlib import Path
+from typing import Any
+
+import course_utils
+from course_utils._system import user_path
+from course_utils._system.allocator import keep_freed_memory
+from course_utils._system.settings import SHAPES, data_source
+from course_utils.profiles import read_settings
+
+
+def run(**flags: Any) -> None:
+    read_settings(profile=flags["profile"], seed=flags["seed"])  # refuses without waiting for PyTorch
+    keep_freed_memory()
+    done = course_utils.compress(**flags)
+    print(f"\n{done.board}\n\nWrote model.onnx, report.json and report.html in {done.folder}")
+
+
+def export(name: str, out: Path, data: str | None, factory: str | None) -> None:
+    # The data only says which checkpoints the names mean. A file says for itself what it was trained on.
+    means_shapes = data_source(data) == SHAPES and not user_path(name).is_file()
+    stored = course_utils.load_checkpoint(name, SHAPES if means_shapes else None, factory=factory)
+    path = course_utils.export_onnx(stored.model, out, classes=stored.classes, image_shape=stored.image_shape)
+    print(f"Wrote {path}: {path.stat().st_size / 1024:,.0f} KiB, trained on {stored.dataset}.")
