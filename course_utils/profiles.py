@@ -60,8 +60,8 @@ PROFILES = {
             distillation=Recipe(epochs=1, learning_rate=0.01, batch_size=32, shift=2),
             int8_tuning=replace(_INT8_TUNING, epochs=0.2, batch_size=32),
             images=(320, 100, 200),
-            scan_images=100,
-            calibration_batch=4,
+            scan_images=50,
+            calibration_batch=2,
             language_model="tiny",
         ),
         Profile(

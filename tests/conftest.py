@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -9,8 +10,11 @@ from course_utils.data import load_data
 from course_utils.data._readers import cifar10_cache
 from course_utils.models import ResNet
 from tests.helpers import GIVEN_DATA
+from tests.tracing import export_tracing_once, keep_the_exporters_registry
 
 keep_freed_memory()
+keep_the_exporters_registry()
+gc.set_threshold(50_000)  # or imports and tracing walk all of PyTorch's objects again and again
 settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -42,6 +46,13 @@ def cifar10():
 @pytest.fixture
 def small_resnet():
     return ResNet(depth=8, widths=(4, 8, 8), seed=0).eval()
+
+
+@pytest.fixture(scope="module")
+def tracing_once():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.onnx, "export", export_tracing_once)
+        yield
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects

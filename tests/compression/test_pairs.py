@@ -15,7 +15,7 @@ from course_utils.models import ResNet
 from course_utils.storage.export import onnx_bytes
 from tests.helpers import same_weights, with_random_statistics
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tracing_once")]
 
 DATA = load_data("shapes", images=(4, 2, 4))
 IMAGES = DATA.test.images / 255

@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 import torch
 from PIL import Image
+from torchvision import models
 
 from course_utils import CourseError, OnnxModel, compress, load_checkpoint, measure
 from course_utils.cli import main
@@ -15,7 +16,11 @@ from course_utils.data import load_data
 from course_utils.engine import techniques
 from course_utils.storage.factories import build
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name == "nt", reason="Windows allows no < in a folder's name")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("tracing_once"),
+    pytest.mark.skipif(os.name == "nt", reason="Windows allows no < in a folder's name"),
+]
 
 CLASSES = ["$dark$ & <b>", "crème", "light"]
 NETWORKS = """
@@ -104,14 +109,26 @@ def test_what_cannot_be_traced_is_named_and_the_other_stages_still_run(capsys):
     torch.testing.assert_close(baseline(data.test.images / 255), network(data.test.images / 127.5 - 1))
 
 
+def mobilenet_v2(num_classes):
+    """Every kind of its blocks, without the repeats that only lengthen the search."""
+    return models.MobileNetV2(num_classes, inverted_residual_setting=[[1, 16, 1, 1], [6, 32, 2, 2], [6, 160, 1, 2]])
+
+
+def efficientnet(num_classes):
+    stages = [(1, 3, 1, 32, 16, 1), (6, 5, 2, 16, 40, 2), (6, 3, 2, 40, 192, 1)]
+    return models.EfficientNet(
+        [models.efficientnet.MBConvConfig(*each) for each in stages], 0.2, num_classes=num_classes
+    )
+
+
 @pytest.mark.filterwarnings("ignore:modelopt data queue not filled")
-@pytest.mark.parametrize("name", ["resnet18", "mobilenet_v2", "efficientnet_b0"])
+@pytest.mark.parametrize("name", ["resnet18", mobilenet_v2, efficientnet])
 def test_torchvisions_networks_go_through_every_stage(name, monkeypatch):
     monkeypatch.setattr(batchnorm, "CALIBRATION_BATCHES", 2)  # the search would repeat all 50 some hundreds of times
     result = compress(name, "my photos", image_size=32, flops="80%", divisor=32, effort=0.05)
     first, last = result.board["baseline"], result.board["int8"]
     assert last.flops <= 0.8 * first.flops and last.bytes < 0.33 * first.bytes and not result.notes
-    restored = load_checkpoint(result.folder / "int8.safetensors").model
+    restored = load_checkpoint(result.folder / "int8.safetensors", factory=name if callable(name) else None).model
     assert measure.count_flops(restored) == last.flops
     assert OnnxModel(result.folder / "model.onnx")(torch.rand(5, 3, 32, 32)).shape == (5, 3)
 

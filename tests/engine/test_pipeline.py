@@ -13,12 +13,13 @@ from filelock import FileLock
 
 from course_utils import load_checkpoint, save_checkpoint
 from course_utils.cli import main
+from course_utils.compression import batchnorm
 from course_utils.data import load_data
 from course_utils.engine import techniques
 from course_utils.profiles import PROFILES
 from tests.helpers import same_weights
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tracing_once")]
 
 STAGES = ("baseline", "pruned", "fine_tuned", "distilled", "int8")
 RUN = ["run", "--profile", "smoke", "--data", "shapes", "--seed", "3"]
@@ -99,7 +100,9 @@ def test_after_ctrl_c_and_a_kill_the_same_command_reaches_the_same_result(finish
         assert resumed.record.get("history") == unbroken.record.get("history")
 
 
-def test_a_given_model_skips_the_baselines_training(tmp_path):
+@pytest.mark.filterwarnings("ignore:modelopt data queue not filled")
+def test_a_given_model_skips_the_baselines_training(tmp_path, monkeypatch):
+    monkeypatch.setattr(batchnorm, "CALIBRATION_BATCHES", 2)  # the search would repeat all 50 for every subnet
     assert main([*RUN, "--model", "baseline", "--flops", "50%"]) == 0
     (folder,) = (tmp_path / "home" / "runs").iterdir()
     report = json.loads((folder / "report.json").read_text())

@@ -31,6 +31,7 @@ STEPS = [
 ]
 
 
+@pytest.mark.usefixtures("tracing_once")
 def test_another_list_resumes_and_gets_its_report(shapes, small_resnet, tmp_path, capsys):
     engine, unbroken = (Engine(tmp_path / name, shapes, PROFILES["smoke"], seed=1) for name in ("resumed", "unbroken"))
     with pytest.raises(KeyboardInterrupt):

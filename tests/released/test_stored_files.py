@@ -15,6 +15,8 @@ from course_utils.engine.steps import Engine
 from tests.helpers import same_weights
 from tests.released.cases import DATA, FACTORY, IMAGES, RECIPE, STORED, TOKENS, TRAININGS, losses, run, run_undercounted
 
+pytestmark = pytest.mark.usefixtures("tracing_once")
+
 EXPECTED = load_file(STORED / "expected.safetensors")
 CHECKPOINTS = sorted(path.stem for path in (STORED / "checkpoints").glob("*.safetensors"))
 
