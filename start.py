@@ -43,8 +43,9 @@ def install() -> None:
             f"Could not create {VENV}.\n"
             "Check that you can write there. On Debian and Ubuntu, install the package python3-venv."
         )
-    # Most installed modules are never imported, and Python compiles the others at their first use.
-    if not succeeds(PYTHON, "-m", "pip", "install", "--no-compile", "-r", "requirements.txt"):
+    # Most installed modules are never imported. Python compiles the others at their first use, unless told not to.
+    compiling = "--compile" if sys.dont_write_bytecode else "--no-compile"
+    if not succeeds(PYTHON, "-m", "pip", "install", compiling, "-r", "requirements.txt"):
         sys.exit("pip could not install requirements.txt; its reason is above.\nFix that, then run this again.")
     STAMP.write_text(wanted_stamp())
 

@@ -30,3 +30,10 @@ def test_a_failed_installation_is_not_taken_for_done(monkeypatch):
     with pytest.raises(SystemExit, match="pip could not install"):
         start.install()
     assert not start.STAMP.exists()
+
+
+@pytest.mark.parametrize(("never_written", "option"), [(True, "--compile"), (False, "--no-compile")])
+def test_pip_compiles_only_where_python_will_not(commands, monkeypatch, never_written, option):
+    monkeypatch.setattr(start.sys, "dont_write_bytecode", never_written)
+    start.install()
+    assert option in commands[-1]
