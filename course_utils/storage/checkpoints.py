@@ -62,7 +62,9 @@ def save_checkpoint(
     if history.original["family"] in _FAMILIES:
         # Finding out now that it would not load is better than finding out next week.
         _built(history.original, history.changes, model.state_dict(), "This model")
-    elif any(name.endswith(("_orig", "_amax")) for name in model.state_dict()):
+    elif history.original["family"] == "other" and any(
+        name.endswith(("_orig", "_amax")) for name in model.state_dict()
+    ):
         raise CourseError(f"This model holds another library's masks or quantizers.\n{_PLAIN_LAYERS}")
     tensors, sparse_shapes = pack_all(model.state_dict()) if sparse else (model.state_dict(), {})
     fields = {
