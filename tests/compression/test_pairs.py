@@ -27,7 +27,8 @@ def resnet20():
 
 
 def torchvision():
-    return models.regnet.RegNet(models.regnet.BlockParams([1, 1], [16, 32], [8, 8], [1.0, 1.0], [2, 2]), 10, 16)
+    """Without strided 1x1 convolutions: on AVX2, PyTorch 2.14 can crash in the backward pass of a narrow one."""
+    return models.regnet.RegNet(models.regnet.BlockParams([1, 1], [16, 32], [8, 8], [1.0, 1.0], [1, 1]), 10, 24)
 
 
 def searched(model):
