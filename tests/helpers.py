@@ -4,6 +4,7 @@ import os
 import torch
 from torch import nn
 
+from course_utils.compression import criteria, sparsity
 from course_utils.compression.model_optimizer import quietly, require_model_optimizer
 
 GIVEN_DATA = os.environ.get("COURSE_DATA", "shapes")
@@ -36,3 +37,9 @@ def modelopt_quantized(model, data, weight_bits=8, input_bits=8):
     entries["*input_quantizer"]["cfg"]["num_bits"] = input_bits
     with quietly():
         return mtq.quantize(copy.deepcopy(model).eval(), config, lambda each: each(data.train.images / 255))
+
+
+def narrowed(model, share=0.3):
+    return sparsity.remove_channels(
+        model, sparsity.select(sparsity.per_channel(model, criteria.magnitude(model)), share)
+    )

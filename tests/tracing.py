@@ -1,4 +1,4 @@
-"""Tracing takes nine tenths of an export. Tests that export one architecture many times trace it only once."""
+"""Tracing takes most of an export. Tests that export one architecture many times trace it only once."""
 
 import functools
 

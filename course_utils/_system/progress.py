@@ -2,13 +2,16 @@
 
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tqdm import tqdm
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 
 def progress_bar(description: str, total: int | None, **options: Any) -> "tqdm[Any]":
     """A bar in terminals and notebooks. COURSE_PROGRESS=0 hides it."""
+    from tqdm import tqdm  # here, so that `doctor` can still say that it is missing
+
     in_notebook = "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
     watched = in_notebook or sys.stderr.isatty()
     hidden = not watched or os.environ.get("COURSE_PROGRESS") == "0"

@@ -39,7 +39,7 @@ def _on_google_drive() -> Path:
         except ImportError as error:
             raise CourseError(
                 'The home "drive" means Google Drive, and works only on Colab.\n'
-                "Leave HOME and COURSE_HOME unset, or name a folder. One that is called drive is ./drive."
+                "Set a lesson's HOME, or COURSE_HOME, to a folder. One that is called drive is ./drive."
             ) from error
         except Exception as error:  # Colab asks through the notebook, which a command has none of
             raise CourseError(

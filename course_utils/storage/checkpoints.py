@@ -59,12 +59,10 @@ def save_checkpoint(
         raise CourseError("A checkpoint holds an image classifier.\nStore a language model with language.save_packed.")
     model = model.module if isinstance(model, nn.DataParallel) else model
     history = record_of(model)
-    if history.original["family"] in _FAMILIES:
+    if (family := history.original["family"]) in _FAMILIES:
         # Finding out now that it would not load is better than finding out next week.
         _built(history.original, history.changes, model.state_dict(), "This model")
-    elif history.original["family"] == "other" and any(
-        name.endswith(("_orig", "_amax")) for name in model.state_dict()
-    ):
+    elif family == "other" and any(name.endswith(("_orig", "_amax")) for name in model.state_dict()):
         raise CourseError(f"This model holds another library's masks or quantizers.\n{_PLAIN_LAYERS}")
     tensors, sparse_shapes = pack_all(model.state_dict()) if sparse else (model.state_dict(), {})
     fields = {

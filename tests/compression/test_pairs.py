@@ -13,7 +13,7 @@ from course_utils.compression.distillation import distill
 from course_utils.data import load_data
 from course_utils.models import ResNet
 from course_utils.storage.export import onnx_bytes
-from tests.helpers import same_weights, with_random_statistics
+from tests.helpers import narrowed, same_weights, with_random_statistics
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tracing_once")]
 
@@ -36,17 +36,13 @@ def searched(model):
     return fastnas.prune(model, DATA, "97%", channel_divisor=2 if is_second_search else 4)
 
 
-def narrowed(model):
-    return sparsity.remove_channels(model, sparsity.select(sparsity.per_channel(model, criteria.magnitude(model)), 0.2))
-
-
 def factored(model):
     return low_rank.factor(model, low_rank.choose_ranks(model, "90%", method="tucker", multiple=1))
 
 
 TECHNIQUES = {
     "fastnas": searched,
-    "channels": narrowed,
+    "channels": functools.partial(narrowed, share=0.2),
     "blocks": lambda model: blocks.remove(model, blocks.removable(model)[:1]),
     "masks": lambda model: sparsity.apply_masks(model, sparsity.select(criteria.magnitude(model), 0.3, scope="local")),
     "factor": factored,

@@ -10,16 +10,13 @@ from torch import nn
 from torch.nn.utils import prune
 
 from course_utils import CourseError, load_checkpoint, save_checkpoint
-from course_utils.compression import blocks, criteria, fp4, low_rank, quantization, sparsity
+from course_utils.compression import blocks, fp4, low_rank, quantization
 from course_utils.layers.changes import record_of, replayed
 from course_utils.layers.own import OwnNetwork
 from course_utils.models import ResNet, plain_cnn
+from tests.helpers import narrowed
 
 IMAGES = torch.rand(4, 3, 32, 32, generator=torch.Generator().manual_seed(0))
-
-
-def narrowed(model):
-    return sparsity.remove_channels(model, sparsity.select(sparsity.per_channel(model, criteria.magnitude(model)), 0.3))
 
 
 def assert_comes_back(model, path, data, factory=None):
