@@ -86,8 +86,11 @@ def test_shrink_keeps_baseline_within_a_point_and_leads_every_peer():
     assert 1.15 * max(ours["latency_ms"]) < min(min(row["latency_ms"] + row["openvino_ms"]) for row in rows.values())
 
 
-def test_shrink_makes_vit_faster_than_every_peer_in_under_6_gb_and_its_interval_holds_the_drop():
-    rows = {row["settings"]["method"]: row for row in load_results("shrinking") if row["settings"]["network"] == "vit"}
+@pytest.mark.parametrize("network", ["resnet50", "vit"])
+def test_shrink_makes_a_hub_model_faster_than_every_peer_in_under_6_gb_and_its_interval_holds_the_drop(network):
+    rows = {
+        row["settings"]["method"]: row for row in load_results("shrinking") if row["settings"]["network"] == network
+    }
     assert len(rows) == 5 and len({(row["original"], row["hardware"]) for row in rows.values()}) == 1
     speedups = {
         method: median(row["original_ms"]) / min(median(row["latency_ms"]), median(row["openvino_ms"]))
