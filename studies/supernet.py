@@ -20,7 +20,7 @@ from course_utils.data import load_data
 from course_utils.exercises.labs.architecture_search.space import SPACE
 from course_utils.storage.checkpoints import REFERENCE_FOLDER, SUFFIX
 from studies.common import provenance, run_study
-from studies.long_runs.shapes import narrowed
+from studies.tiny.shapes import narrowed
 
 # Its one check is the last step's, since the running statistics of a mix of subnets suit none of them.
 RECIPE = Recipe(epochs=10, learning_rate=0.03, muon_rate=0.007, warmup=0.03, shift=2, check_every=10)

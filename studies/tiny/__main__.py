@@ -1,0 +1,161 @@
+"""The command line, and each product's recipe."""
+
+import argparse
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from course_utils import Recipe, load_checkpoint, load_results, measure, save_checkpoint, train
+from course_utils._system import progress_bar, user_path
+from course_utils._system.allocator import keep_freed_memory
+from course_utils._system.devices import default_device, half_precision
+from course_utils._system.tensor_files import read_tensors, write_tensors
+from course_utils.compression.batchnorm import images_of, recalibrate
+from course_utils.compression.distillation import distill, distillation_loss
+from course_utils.compression.quantization import fold_batchnorm, to_int8
+from course_utils.data import ImageData, load_data
+from course_utils.data.splits import Split
+from course_utils.profiles import PROFILES
+from course_utils.storage.checkpoints import REFERENCE_FOLDER, SUFFIX
+from course_utils.storage.export import onnx_bytes
+from course_utils.storage.results import RESULTS_FOLDER
+from course_utils.training import Loss, TrainingResult
+from studies import tiny
+from studies.common import Row, fill_in, image_options, provenance, work_folder
+from studies.tiny.shapes import SHAPES, cut
+from studies.tiny.teacher import Ensemble, wide_network
+from studies.tiny.views import labelled_views
+
+# An epoch here is as many views as there are training images. A mirrored view keeps its logits.
+_ON_VIEWS = Recipe(epochs=1, learning_rate=0.05, weight_decay=1e-4, warmup=0.02, shift=0)
+TEACHING = replace(_ON_VIEWS, epochs=24, batch_size=512, muon_rate=0.04, momentum=0.85, check_every=2)
+RACING = replace(_ON_VIEWS, epochs=8, muon_rate=0.015, check_every=8)
+DISTILLING = replace(_ON_VIEWS, epochs=400, muon_rate=0.008, check_every=5)
+TEMPERATURE = 2
+MOST_BYTES = 110 * 1024
+
+
+@dataclass(frozen=True)
+class Workshop:
+    data: ImageData
+    copies: int
+    effort: float
+    checkpoints: Path
+    rows: Path
+
+    @cached_property
+    def baseline(self) -> Any:
+        return load_checkpoint("baseline", self.data.name).model
+
+    @cached_property
+    def views(self) -> Split:
+        """With the teacher's logits in place of labels."""
+        views, path = labelled_views(self.data, self.copies), self.work_file("logits")
+        if not path.exists():
+            wide = self.train("teacher", wide_network(self.data), views, TEACHING, _on_labels).model
+            teacher = Ensemble([wide, fold_batchnorm(self.baseline)]).eval()
+            figures = {name: self.figures(each) for name, each in (("wide", wide), ("teacher", teacher))}
+            write_tensors(path, {"logits": _logits(teacher, views)}, "logits", 1, figures)
+        return replace(views, labels=read_tensors(path, "logits", 1)[0]["logits"])
+
+    def work_file(self, name: str) -> Path:
+        return work_folder() / f"{self.data.name}-tiny-{self.copies}-{self.effort:g}" / name
+
+    def train(self, name: str, model: nn.Module, views: Split, recipe: Recipe, loss: Loss) -> TrainingResult:
+        share = self.effort / self.copies
+        recipe = replace(recipe, epochs=share * recipe.epochs, check_every=share * recipe.check_every)
+        data = replace(self.data, train=views)
+        return train(model, data, recipe, loss=loss, resume_file=self.work_file(f"{name}.state"), label=name)
+
+    def student(self, name: str, shape: str, recipe: Recipe) -> TrainingResult:
+        result = self.train(name, cut(self.baseline, SHAPES[shape]), self.views, recipe, _on_logits)
+        # Mixed images have other statistics than real ones.
+        return replace(result, model=recalibrate(result.model, images_of(self.data.train.batches(200))))
+
+    def figures(self, model: nn.Module) -> Row:
+        validation = self.data.validation
+        logits = measure.predict(model, validation)
+        return {
+            "validation_accuracy": validation.score([logits]),
+            "validation_loss": F.cross_entropy(logits, validation.labels).item(),
+            "parameters": measure.count_parameters(model),
+            "flops": measure.count_flops(model),
+        }
+
+
+def race(shop: Workshop) -> None:
+    fill_in(shop.rows, ({"dataset": shop.data.name, "shape": shape} for shape in SHAPES), partial(_racer, shop))
+
+
+def _racer(shop: Workshop, settings: Row) -> Row:
+    result = shop.student(settings["shape"], settings["shape"], RACING)
+    content = onnx_bytes(to_int8(result.model, shop.data.train.batches(32)), shop.data.classes)
+    return {"images_seen": result.images_seen, "bytes": len(content), **shop.figures(result.model)}
+
+
+def winner(rows: list[Row]) -> str:
+    """By the loss, which is less noisy than the accuracy."""
+    best = min((row for row in rows if row["bytes"] <= MOST_BYTES), key=lambda row: row["validation_loss"])
+    return str(best["settings"]["shape"])
+
+
+def checkpoint(shop: Workshop) -> None:
+    data = shop.data
+    shape = winner([row for row in load_results(shop.rows) if row["settings"]["dataset"] == data.name])
+    result = shop.student("tiny", shape, DISTILLING)
+    recipe = replace(PROFILES["full"].int8_tuning, epochs=shop.effort, check_every=0.25)
+    model = distill(to_int8(result.model, data.train.batches(32)), result.model, data, recipe, label_weight=0).model
+    record = {
+        "script": "studies/tiny",
+        "shape": shape,
+        "images_seen": result.images_seen,
+        "seconds": result.seconds,
+        "teacher": read_tensors(shop.work_file("logits"), "logits", 1)[1]["teacher"],
+        "float_test_accuracy": measure.accuracy(result.model, data.test),
+        "test_accuracy": measure.accuracy(model, data.test),
+    }
+    path = shop.checkpoints / data.name / f"tiny{SUFFIX}"
+    save_checkpoint(model, path, data, record=record | shop.figures(model) | provenance())
+
+
+@torch.no_grad()
+def _logits(teacher: nn.Module, views: Split) -> Tensor:
+    device, logits = default_device(), []
+    precision = half_precision(device)
+    teacher.to(device).to(memory_format=torch.channels_last)
+    bar = progress_bar("the teacher's logits", len(views), unit="view")
+    with torch.autocast(device.type, precision, enabled=precision is not None), bar:
+        for images, _ in views.batches(128):
+            logits.append(teacher(images.to(device, memory_format=torch.channels_last)).cpu())
+            bar.update(len(images))
+    return torch.cat(logits)
+
+
+def _on_labels(model: nn.Module, images: Tensor, probabilities: Tensor) -> Tensor:
+    return F.cross_entropy(model(images), probabilities)
+
+
+def _on_logits(model: nn.Module, images: Tensor, teacher_logits: Tensor) -> Tensor:
+    return distillation_loss(model(images), teacher_logits, TEMPERATURE)
+
+
+PRODUCTS = {make.__name__: make for make in (race, checkpoint)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=tiny.__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("products", nargs="+", choices=PRODUCTS)
+    parser.add_argument("--copies", type=int, default=24, help="views of each training image")
+    parser.add_argument("--effort", type=float, default=1, help="multiplies every number of epochs")
+    parser.add_argument("--checkpoints", type=user_path, default=REFERENCE_FOLDER)
+    parser.add_argument("--rows", type=user_path, default=RESULTS_FOLDER / "tiny_race.jsonl")
+    keep_freed_memory()
+    with image_options(parser) as options:
+        data = load_data(options.data)
+        shop = Workshop(data, options.copies, options.effort, options.checkpoints, options.rows)
+        for product in options.products:
+            PRODUCTS[product](shop)

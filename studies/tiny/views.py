@@ -1,0 +1,51 @@
+"""Augmented copies of the training images, made once, so that a teacher has to answer each only once."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from course_utils._system.devices import seeded
+from course_utils.data import ImageData
+from course_utils.data.augmentation import augment
+from course_utils.data.splits import Split
+
+
+def labelled_views(data: ImageData, copies: int) -> Split:
+    """The first half are plain: shifted, mirrored and lit otherwise. The second half each mix two such images.
+
+    The labels are probabilities: each class has its image's share of the picture.
+    """
+    images = data.train.images / 255
+    labels = F.one_hot(data.train.labels, len(data.classes)).float()
+    pixels = torch.empty(copies, *images.shape, dtype=torch.uint8)
+    targets = labels.repeat(copies, 1, 1)
+    with seeded():
+        for copy in range(copies):
+            views = _relit(augment(images, shift=3))
+            if copy >= copies // 2:
+                shares = _blend(views) if copy % 2 else _patch(views)
+                other = torch.randperm(len(views))
+                views.lerp_(views[other], shares)
+                targets[copy].lerp_(labels[other], shares.mean(dim=(1, 2, 3))[:, None])
+            pixels[copy] = views.mul_(255).round_()
+    return Split(pixels.flatten(0, 1), targets.flatten(0, 1))
+
+
+def _relit(images: Tensor) -> Tensor:
+    brightness, contrast, saturation = 0.8 + 0.4 * torch.rand(3, len(images), 1, 1, 1)
+    images.lerp_(images.mean(dim=1, keepdim=True), 1 - saturation)
+    return images.lerp_(images.mean(dim=(1, 2, 3), keepdim=True), 1 - contrast).mul_(brightness).clamp_(0, 1)
+
+
+def _blend(images: Tensor) -> Tensor:
+    """mixup (Zhang et al., 2018): the other image shows through everywhere, by up to a half."""
+    return torch.rand(len(images), 1, 1, 1) / 2
+
+
+def _patch(images: Tensor) -> Tensor:
+    """CutMix (Yun et al., 2019): the other image fills a square, which may hang over the edge."""
+    count, _, _, side = images.shape
+    area, *centres = torch.rand(3, count, 1)
+    places = (torch.arange(side) + 0.5) / side
+    rows, columns = ((places - centre).abs() < area.sqrt() / 2 for centre in centres)
+    return (rows[:, None, :, None] & columns[:, None, None, :]).float()
