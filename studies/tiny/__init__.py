@@ -5,5 +5,5 @@ checkpoint  the cut that won the race is distilled for long, then tuned in int8
 
 The teacher is `baseline` together with the wider network of `teacher.py`. It answers each of `views.py`'s views once,
 and every student learns from those stored logits, with no labels. The views take 138 MB for each epoch's worth.
-All of it resumes from the work folder, on the same kind of machine.
+Training on the views resumes from the work folder, on the same kind of machine. The int8 tuning starts again.
 """

@@ -130,9 +130,9 @@ def _logits(teacher: nn.Module, views: Split) -> Tensor:
     teacher.to(device).to(memory_format=torch.channels_last)
     bar = progress_bar("the teacher's logits", len(views), unit="view")
     with torch.autocast(device.type, precision, enabled=precision is not None), bar:
-        for images, _ in views.batches(128):
-            logits.append(teacher(images.to(device, memory_format=torch.channels_last)).cpu())
-            bar.update(len(images))
+        for batch in measure.batch_logits(teacher, views):
+            logits.append(batch.cpu())
+            bar.update(len(batch))
     return torch.cat(logits)
 
 

@@ -1,4 +1,4 @@
-"""A teacher that is better than `baseline`, and that a CPU can afford to train."""
+"""The network that teaches beside `baseline`, and how their answers are joined."""
 
 from itertools import pairwise
 
