@@ -15,10 +15,8 @@ INVITATION = (
 )
 
 
-def write_trial(
-    folder: Path, files: Mapping[str, str], classes: Sequence[str], image_shape: Sequence[int], framing: Framing
-) -> None:
-    """`files` has the original's title and file name, then the result's. The page wants its runtime beside it."""
+def trial_html(files: Mapping[str, str], classes: Sequence[str], image_shape: Sequence[int], framing: Framing) -> str:
+    """Returns the page. `files` has the original's title and file name, then the result's."""
     settings = {
         "models": [{"title": title, "file": file} for title, file in files.items()],
         "classes": classes,
@@ -29,4 +27,10 @@ def write_trial(
     }
     page, script = (resources.files(__name__).joinpath(name).read_text("utf-8") for name in ("page.html", "page.js"))
     as_text = json.dumps(settings).replace("<", "\\u003c")  # or a class's name could end the element
-    write_atomically(folder / TRIAL, page.replace("$script", script).replace("$settings", as_text).encode())
+    return page.replace("$script", script).replace("$settings", as_text)
+
+
+def write_trial(
+    folder: Path, files: Mapping[str, str], classes: Sequence[str], image_shape: Sequence[int], framing: Framing
+) -> None:
+    write_atomically(folder / TRIAL, trial_html(files, classes, image_shape, framing).encode())
