@@ -9,6 +9,10 @@ from contextlib import contextmanager
 class CourseError(Exception):
     """A problem that the user can fix. The message names the cause and the way out."""
 
+    def _render_traceback_(self) -> list[str]:
+        """Return the lines that a notebook shows: the message alone, since a traceback would bury it."""
+        return f"CourseError: {self}".splitlines()
+
 
 class OutOfResources(CourseError):
     """The disk is full or the memory is exhausted. This says nothing about the model, so it is never stored."""

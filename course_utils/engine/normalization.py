@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from course_utils._system import CourseError
 from course_utils.data.splits import ImageData
+from course_utils.models.resnet import Normalize
 
 Normalization = tuple[Sequence[float], Sequence[float]]
 
@@ -45,3 +46,13 @@ def given_normalization(choice: str | Normalization) -> Normalization:
             f"Choose data, {', '.join(NORMALIZATIONS)}, or give three means and three deviations, with commas."
         )
     return values[:3], values[3:]
+
+
+def describe_normalization(layer: Normalize, name: str | None = None) -> str:
+    """Return the layer's means and deviations in words, after their name if they have one."""
+    values = [layer.mean.flatten().tolist(), layer.std.flatten().tolist()]
+    means, deviations = (", ".join(f"{value:.4g}" for value in part) for part in values)
+    rounded = tuple(tuple(round(value, 6) for value in part) for part in values)
+    name = name or next((known for known, usual in NORMALIZATIONS.items() if usual == rounded), None)
+    text = f"the means {means} and the deviations {deviations}"
+    return f"`{name}` ({text})" if name else text

@@ -98,7 +98,9 @@ class Outputs:
         """Move aside a file that has no hash. Release 2 stored none, so a change to its files cannot be seen."""
         earlier = self.folder / EARLIER
         earlier.mkdir(exist_ok=True)
-        (self.folder / name).rename(next(earlier / option for option in _numbered(name) if not (earlier / option).exists()))
+        (self.folder / name).rename(
+            next(earlier / option for option in _numbered(name) if not (earlier / option).exists())
+        )
         note = f"The files of the last command were moved to {EARLIER}/, in case you have changed them."
         if note not in self.notes:
             self.notes.append(note)

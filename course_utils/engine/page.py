@@ -20,16 +20,19 @@ img { max-width: 100%; }
 """
 
 
-def write_page(path: Path, title: str, summary: str, sections: Iterable[str]) -> None:
-    """`title` and `summary` are text. The sections are HTML."""
-    page = (
+def page_html(title: str, summary: str, sections: Iterable[str]) -> str:
+    """Return the whole page. `title` and `summary` are text. The sections are HTML."""
+    return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         f'<meta name="viewport" content="width=device-width, initial-scale=1"><title>{escape(title)}</title>'
         f"<style>{_STYLE}</style></head>\n<body><h1>{escape(title)}</h1><p>{escape(summary)}</p>\n"
         + "\n".join(f"<section>{section}</section>" for section in sections if section)
         + "</body></html>\n"
     )
-    write_atomically(path, page.encode())
+
+
+def write_page(path: Path, title: str, summary: str, sections: Iterable[str]) -> None:
+    write_atomically(path, page_html(title, summary, sections).encode())
 
 
 def picture(png: bytes, alt: str) -> str:
