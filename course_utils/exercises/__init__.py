@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from course_utils._system import CourseError
-from course_utils.exercises.checking import Exercise, Verdict, judge
+from course_utils.exercises.checking import Exercise, Verdict, in_place_of, judge, own_answer
 from course_utils.exercises.labs.workbench import start_lab
 
 __all__ = ["check", "hint", "solution", "start_lab", "yours_or_ours"]
@@ -33,11 +33,14 @@ def check(answer: Callable[..., Any]) -> Verdict:
 
 
 def yours_or_ours(answer: Callable[..., Any]) -> Callable[..., Any]:
-    """The function for the rest of the lesson to use: `answer` if it is correct, and otherwise the solution."""
-    exercise = _find(answer)
+    """The function for the rest of the lesson to use: `answer` if it is correct, and otherwise the solution.
+
+    Either way, `check` on the result gives the verdict on `answer`.
+    """
+    exercise, answer = _find(answer), own_answer(answer)
     is_yours = answer is not exercise.solution and judge(exercise, answer).status == "correct"
     print(f"The lesson goes on with {'your' if is_yours else 'our'} {exercise.solution.__name__}.")
-    return answer if is_yours else exercise.solution
+    return answer if is_yours else in_place_of(answer, exercise.solution)
 
 
 def hint(exercise: Callable[..., Any] | str) -> None:

@@ -1,7 +1,9 @@
 """Compares an answer with the solution, and then with the usual mistakes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any, Literal
 
 import torch
@@ -31,17 +33,52 @@ class Exercise:
 
 @dataclass(frozen=True)
 class Verdict:
-    status: Literal["not attempted", "correct", "wrong"]
+    status: Literal["not attempted", "correct", "wrong", "not checked"]
     message: str
 
     def _ipython_display_(self) -> None:
         """`check` has printed the message already."""
 
 
-def judge(exercise: Exercise, answer: Function) -> Verdict:
-    name, cases = exercise.solution.__name__, exercise.cases()
+def in_place_of(answer: Function, solution: Function) -> Function:
+    """A function that runs `solution`, and remembers the `answer` whose name it is about to take."""
+
+    @wraps(solution)
+    def substitute(*arguments: Any, **keywords: Any) -> Any:
+        return solution(*arguments, **keywords)
+
+    vars(substitute)["_answer"] = answer
+    return substitute
+
+
+def own_answer(function: Function) -> Function:
+    """The learner's function that `function` has replaced, or else `function` itself."""
+    answer: Function = getattr(function, "_answer", function)
+    return answer
+
+
+@contextmanager
+def standing_in(names: dict[str, Any], substitutes: dict[str, Any]) -> Iterator[None]:
+    """Puts the `substitutes` into `names`, inside the block."""
+    before = {name: names[name] for name in substitutes if name in names}
+    names.update(substitutes)
     try:
-        given = _results(exercise, answer, cases)
+        yield
+    finally:
+        for name in substitutes:
+            del names[name]
+        names.update(before)
+
+
+def judge(exercise: Exercise, answer: Function) -> Verdict:
+    """The verdict on the learner's own function, even if `answer` is what `yours_or_ours` put in its place."""
+    name, cases, own = exercise.solution.__name__, exercise.cases(), own_answer(answer)
+    names = getattr(own, "__globals__", {})
+    # A recursive answer must call itself, and not the solution that has taken its name.
+    restored = {name: own} if name in names and own_answer(names[name]) is own else {}
+    try:
+        with standing_in(names, restored):
+            given = _results(exercise, own, cases)
     except NotImplementedError:
         return Verdict("not attempted", f"{name}: not attempted.")
     except Exception as error:  # whatever an answer raises, Run All goes on
@@ -67,8 +104,10 @@ def _problem(exercise: Exercise, given: list[Any], used: Cases) -> str | None:
         return None
     if all(value is None for value in given):
         return "It returns None: is a `return` missing?"
-    if advice := next((advice for advice, mistake in exercise.mistakes.items() if all(matches(mistake))), None):
-        return advice
+    for advice, mistake in exercise.mistakes.items():
+        with suppress(ArithmeticError, LookupError, RuntimeError, ValueError):  # the answer did not raise: no match
+            if all(matches(mistake)):
+                return advice
     index = is_right.index(False)
     arguments, expected = exercise.cases()[index], _results(exercise, exercise.solution, exercise.cases())[index]
     call = f"{exercise.solution.__name__}({', '.join(map(described if exercise.is_strict else repr, arguments))})"

@@ -100,5 +100,28 @@ def test_a_lesson_goes_on_with_the_learners_function_only_if_it_is_correct(capsy
     ours = EXERCISES["shrinkage"].solution
     right, wrong = named("shrinkage", ours), named("shrinkage", lambda *_: 1)
     used = [yours_or_ours(each) for each in (right, wrong, named("shrinkage", stub), ours)]
-    assert used == [right, ours, ours, ours]
+    assert used[0] is right and [function([1.0], bits=[4]) for function in used[1:]] == [4, 4, 4]
     assert [line.split()[-2] for line in capsys.readouterr().out.splitlines()] == ["your", "our", "our", "our"]
+
+
+@pytest.mark.parametrize("name", [name for name, exercise in EXERCISES.items() if exercise.is_strict])
+@pytest.mark.parametrize("answer", [stub, lambda *_: 1])
+def test_after_run_all_a_check_is_still_of_the_learners_function(name, answer, capsys):
+    function = named(name, answer)
+    before = check(function)
+    for _ in range(2):
+        function = yours_or_ours(function)
+        assert capsys.readouterr().out.endswith(f"goes on with our {name}.\n")
+        assert check(function) == before and before.status != "correct"
+
+
+def test_a_recursive_answer_is_not_completed_by_the_solution():
+    without_a_base_case = """
+def prompt_lookup(tokens, count, longest):
+    for start in range(len(tokens) - longest):
+        if tokens[start : start + longest] == tokens[-longest:]:
+            return tokens[start + longest :][:count]
+    return prompt_lookup(tokens, count, longest - 1)"""
+    exec(without_a_base_case, names := {})
+    ours = names["prompt_lookup"] = yours_or_ours(names["prompt_lookup"])
+    assert check(ours).status == "wrong" and names["prompt_lookup"] is ours

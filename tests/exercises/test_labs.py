@@ -250,3 +250,25 @@ def test_lab_f_leaves_out_the_first_tokens_divergence():
     by_token = (original.softmax(-1) * (original.log_softmax(-1) - other.log_softmax(-1))).sum(-1)
     assert tail.divergences(hidden, changed, {}) == pytest.approx([by_token[1:].mean().item(), 0], rel=1e-3)
     assert by_token[1:].mean().item() != pytest.approx(by_token.mean().item(), rel=1e-3)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if load_lab(name).recipe])
+def test_a_check_of_the_recipe_points_to_the_target(name):
+    recipe = load_lab(name).recipe
+    lab = start_lab(name, names := load_lab(name).solved())
+    verdict = lab.check(names[recipe])
+    assert verdict.status == "not checked" and "lab.finish(lesson)" in verdict.message
+    with pytest.raises(CourseError, match="only the target can check it"):
+        lab.cases(names[recipe])
+    exec(f"def {recipe}(*_):\n    'A docstring.'\n    raise NotImplementedError", names)
+    assert lab.check(names[recipe]).message == f"{recipe}: not attempted."
+
+
+def test_a_cell_can_wait_for_the_recipe_and_a_given_function_has_no_check(capsys):
+    lab = start_lab("d_deep_compression", names := LABS["d"].solved())
+    assert lab.ready(names["deep_compress"])
+    exec("def deep_compress(*_): raise NotImplementedError", names)
+    assert not lab.ready(names["deep_compress"])
+    assert capsys.readouterr().out == "This cell waits for: deep_compress.\n"
+    with pytest.raises(CourseError, match="descend comes with the lab"):
+        lab.check(names["descend"])

@@ -1,13 +1,13 @@
 """Judges a learner's functions one at a time, and then all together against the target."""
 
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from course_utils._system.devices import seeded
-from course_utils.exercises.checking import Verdict
+from course_utils.exercises.checking import Verdict, standing_in
 from course_utils.exercises.comparing import Comparison, described
 from course_utils.exercises.labs.lab import Lab, Names, Outcome, Task, Trial
 from course_utils.exercises.labs.watching import RuleBroken, no_floats, own_work
@@ -30,7 +30,7 @@ def judge_task(lab: Lab, task: Task, names: Names, seed: int = SEEN) -> Verdict:
     earlier = {name: solved[name] for name in lab.functions()[: lab.functions().index(task.name)]}
     cases = draw_cases(task, seed)
     try:
-        with _standing_in(names, earlier):
+        with standing_in(names, earlier):
             given = _results(task, answer, cases)
         problem = _problem(lab, task, given, cases, seed)
     except NotImplementedError:
@@ -40,18 +40,6 @@ def judge_task(lab: Lab, task: Task, names: Names, seed: int = SEEN) -> Verdict:
     if problem:
         return Verdict("wrong", f"{task.name}: not yet. {problem}")
     return Verdict("correct", f"{task.name}: correct.")
-
-
-@contextmanager
-def _standing_in(names: Names, substitutes: Names) -> Iterator[None]:
-    before = {name: names[name] for name in substitutes if name in names}
-    names.update(substitutes)
-    try:
-        yield
-    finally:
-        for name in substitutes:
-            del names[name]
-        names.update(before)
 
 
 def _results(task: Task, function: Callable[..., Any], cases: Sequence[Case]) -> list[Any]:

@@ -22,23 +22,30 @@ class Workbench:
 
     def check(self, function: Function) -> Verdict:
         """Print "not attempted", "correct" or what is probably wrong. Earlier functions need not be done."""
-        verdict = self._judge(self._task(function))
+        verdict = self._recipe_verdict() if self._is_recipe(function) else self._judge(self._task(function))
         print(verdict.message)
         return verdict
 
     def hint(self, function: Function) -> None:
         """Print a nudge towards the solution."""
-        is_recipe = getattr(function, "__name__", function) == self._lab.recipe
-        print(self._lab.advice if is_recipe else self._task(function).hint)
+        print(self._lab.advice if self._is_recipe(function) else self._task(function).hint)
 
     def cases(self, function: Function) -> Sequence[Case]:
         """The arguments of each call that `check` makes."""
+        if self._is_recipe(function):
+            raise CourseError(
+                f"{self._lab.recipe} has no cases, because only the target can check it.\nRun `lab.finish(lesson)`."
+            )
         return draw_cases(self._task(function), SEEN)
 
     def ready(self, *functions: Function) -> bool:
         """Whether these are correct, with all that they build on. If not, it prints which are missing."""
-        needed = set().union(*(self._lab.needs(self._task(function).name) for function in functions))
-        if waiting := [task.name for task in self._lab.tasks if task.name in needed and not self._passes(task)]:
+        names = [_name(function) if self._is_recipe(function) else self._task(function).name for function in functions]
+        needed = set().union(*map(self._lab.needs, names))
+        waiting = [task.name for task in self._lab.tasks if task.name in needed and not self._passes(task)]
+        if self._lab.recipe in needed and self._recipe_verdict().status == "not attempted":
+            waiting.append(str(self._lab.recipe))
+        if waiting:
             print(f"This cell waits for: {', '.join(waiting)}.")
         return not waiting
 
@@ -57,12 +64,30 @@ class Workbench:
             print(lab.advice)
         return outcome.product if outcome else None
 
+    def _is_recipe(self, function: Function) -> bool:
+        return _name(function) == self._lab.recipe
+
+    def _recipe_verdict(self) -> Verdict:
+        """Looks at the recipe without running it, which takes the lesson's data and up to a few minutes."""
+        name = str(self._lab.recipe)
+        recipe = self._names.get(name)
+        code = getattr(recipe, "__code__", None)
+        if not callable(recipe) or (code and code.co_names == ("NotImplementedError",)):
+            return Verdict("not attempted", f"{name}: not attempted.")
+        advice = "It has no single right answer, so only the target can check it. Run `lab.finish(lesson)`."
+        return Verdict("not checked", f"{name}: not checked. {advice}")
+
     def _task(self, function: Function) -> Task:
-        name, tasks = getattr(function, "__name__", str(function)), {task.name: task for task in self._lab.tasks}
+        name, tasks = _name(function), {task.name: task for task in self._lab.tasks}
+        if name not in tasks and name in self._lab.functions():
+            raise CourseError(
+                f"{name} comes with the lab, so it has no check.\n"
+                f"Pass one of the functions that you write: {', '.join(self._lab.blanks())}."
+            )
         if name not in tasks:
             raise CourseError(
                 f"This lab has no check for {name!r}.\n"
-                f"Pass the function itself, under the name that the lab gave it: {', '.join(tasks)}."
+                f"Pass the function itself, under the name that the lab gave it: {', '.join(self._lab.blanks())}."
             )
         return tasks[name]
 
@@ -74,6 +99,10 @@ class Workbench:
     def _passes(self, task: Task) -> bool:
         known = self._passed.get(task.name)
         return (known is not None and known is self._names.get(task.name)) or self._judge(task).status == "correct"
+
+
+def _name(function: Function) -> str:
+    return getattr(function, "__name__", str(function))
 
 
 def start_lab(name: str, names: Names) -> Workbench:
