@@ -4,14 +4,25 @@ import importlib
 import inspect
 import json
 import pkgutil
+from pathlib import Path
 
 import pytest
 
 import course_utils
-from tests.released.cases import STORED
 from tests.released.signatures import commands, signatures
 
-INTERFACE = json.loads((STORED / "interface.json").read_bytes())
+INTERFACES = {
+    path.parent.name: json.loads(path.read_bytes()) for path in Path(__file__).parent.glob("v*/interface.json")
+}
+
+
+def pinned(part):
+    """Each release's entries of this part, without those that an earlier release already has."""
+    entries = {}
+    for release, interface in sorted(INTERFACES.items()):
+        for name, then in interface[part].items():
+            entries.setdefault((name, json.dumps(then)), pytest.param(name, then, id=f"{release}-{name}"))
+    return pytest.mark.parametrize(("name", "then"), entries.values())
 
 
 def released(name):
@@ -33,23 +44,23 @@ def assert_kept(then, now):
     assert [(name, cause) for name in then if then[name] for cause in breaks(then[name], now[name])] == []
 
 
-@pytest.mark.parametrize("name", INTERFACE["names"])
-def test_a_released_name_takes_the_calls_that_it_took(name):
-    assert_kept(INTERFACE["names"][name], signatures(released(name)))
+@pinned("names")
+def test_a_released_name_takes_the_calls_that_it_took(name, then):
+    assert_kept(then, signatures(released(name)))
 
 
-@pytest.mark.parametrize("name", INTERFACE["returned"])
-def test_a_returned_object_keeps_its_members(name):
+@pinned("returned")
+def test_a_returned_object_keeps_its_members(name, then):
     """Only members are pinned: users get these objects, and never import their classes."""
     found = pkgutil.walk_packages(course_utils.__path__, "course_utils.")
     modules = [importlib.import_module(each.name) for each in found if not each.name.endswith("__main__")]
     (kind,) = {vars(module)[name] for module in modules if inspect.isclass(vars(module).get(name))}
-    assert_kept({key: each for key, each in INTERFACE["returned"][name].items() if key != "()"}, signatures(kind))
+    assert_kept({key: each for key, each in then.items() if key != "()"}, signatures(kind))
 
 
-@pytest.mark.parametrize("command", INTERFACE["commands"])
-def test_a_released_command_keeps_its_flags(command):
-    then, now = INTERFACE["commands"][command], commands()[command]
+@pinned("commands")
+def test_a_released_command_keeps_its_flags(name, then):
+    now = commands()[name]
     assert then.items() <= now.items()
     assert [flag for flag, described in now.items() if flag not in then and "required=True" in described] == []
 

@@ -1,0 +1,132 @@
+"""What release 2 wrote opens whole. `make_v2.py` wrote these files, with that release's code."""
+
+import csv
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from course_utils import language, load_checkpoint, save_checkpoint
+from course_utils.cli import main
+from course_utils.engine.shrinking import search
+from tests.helpers import same_weights
+from tests.pretended_times import pretend_times
+from tests.released.cases_v2 import DATA, FACTORY, IMAGES, STORED, run_images, shrink_images, shrink_text
+
+pytestmark = pytest.mark.usefixtures("tracing_once")
+
+EXPECTED = load_file(STORED / "expected.safetensors")
+
+
+@pytest.fixture(autouse=True)
+def steady_clock(monkeypatch):
+    pretend_times(monkeypatch)
+
+
+@pytest.fixture
+def stored(tmp_path):
+    def copied(name):
+        """Returns the home, and the one folder in it."""
+        home = shutil.copytree(STORED / name, tmp_path / name)
+        (folder,) = (home / "runs").iterdir()
+        return home, folder
+
+    return copied
+
+
+def contents(folder, pattern):
+    return {path.name: path.read_bytes() for path in folder.glob(pattern)}
+
+
+def read_json(path):
+    return json.loads(path.read_bytes())
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in (STORED / "checkpoints").iterdir()))
+def test_a_checkpoint_opens_and_can_be_saved_again(name, tmp_path):
+    checkpoint = load_checkpoint(STORED / "checkpoints" / f"{name}.safetensors", factory=FACTORY)
+    save_checkpoint(checkpoint.model, tmp_path / "again", DATA)
+    again = load_checkpoint(tmp_path / "again", factory=FACTORY).model
+    tolerance = (0.05 if "int8" in name else 1e-3) * EXPECTED[name].abs().max()
+    with torch.no_grad():
+        torch.testing.assert_close(again.cpu()(IMAGES), EXPECTED[name], rtol=0, atol=tolerance)
+    assert same_weights(again, checkpoint.model)
+    assert (checkpoint.classes, checkpoint.record) == (DATA.classes, {"name": name})
+
+
+def test_a_packed_language_model_opens():
+    with torch.no_grad():
+        logits = language.load_packed(STORED / "language.safetensors").cpu()(torch.arange(2).view(1, 2))
+    torch.testing.assert_close(logits, EXPECTED["language"], rtol=0, atol=1e-3)
+
+
+def test_a_finished_run_is_found_and_nothing_is_made_again(stored, capsys):
+    home, folder = stored("run_finished")
+    before = contents(folder, "*.safetensors")
+    assert run_images(home).folder == folder and contents(folder, "*.safetensors") == before
+    assert "starting" not in capsys.readouterr().out
+
+
+def test_a_finished_image_search_gives_the_same_result_without_searching(stored, monkeypatch):
+    home, folder = stored("images_finished")
+    before, files = read_json(folder / "report.json"), contents(folder, "model.*")
+    monkeypatch.delattr(search, "add_files")
+    result = shrink_images(home)
+    assert result.folder == folder and result.met and contents(folder, "model.*") == files
+    assert before.keys() <= result.report.keys() and before["chosen"].keys() <= result.report["chosen"].keys()
+    assert result.report["chosen"]["number"] == before["chosen"]["number"] > 1
+    assert result.report["checkpoint"] == "model.safetensors"
+    assert read_json(folder / "earlier" / "report.json") == before
+
+
+def test_an_interrupted_image_search_goes_on(stored):
+    home, folder = stored("images_interrupted")
+    before = contents(folder / "candidates", "*.onnx")
+    result = shrink_images(home)
+    assert result.folder == folder and result.met and len(before) == 2
+    assert before.items() < contents(folder / "candidates", "*.onnx").items()
+
+
+@pytest.mark.parametrize(("name", "command"), [("images_finished", shrink_images), ("run_finished", run_images)])
+def test_a_stored_folder_is_not_reused_after_the_models_code_has_changed(name, command, stored, tmp_path):
+    home, folder = stored(name)
+    before = contents(folder, "*.*")
+    (tmp_path / "nets.py").write_text((STORED / "nets.py").read_text().replace("nn.ReLU()", "nn.LeakyReLU(0.1)"))
+    assert command(home, f"{tmp_path / 'nets.py'}:small").folder != folder
+    assert contents(folder, "*.*") == before
+
+
+def test_a_full_disk_that_was_stored_as_the_models_fault_is_forgotten(stored):
+    home, folder = stored("images_finished")
+    ledger = read_json(folder / "search.json")
+    ledger["candidates"], ledger["used"] = ledger["candidates"][:1], []
+    ledger["skipped"]["int8"] = "ONNX Runtime cannot quantize this graph (OSError: [Errno 28] No space left on device)."
+    (folder / "search.json").write_text(json.dumps(ledger))
+    report = shrink_images(home).report
+    assert "int8" not in report["skipped"] and report["candidates"][0]["steps"][0]["technique"] == "int8"
+
+
+@pytest.mark.parametrize("name", ["text_finished", "text_interrupted"])
+def test_a_language_models_search_keeps_its_candidates(name, stored):
+    home, folder = stored(name)
+    before, checkpoint = read_json(folder / "search.json")["candidates"], contents(folder, "checkpoint/*")
+    result = shrink_text(home)
+    after = read_json(folder / "search.json")["candidates"]
+    assert result.folder == folder and result.met and (folder / "model.gguf").stat().st_size <= 33_000
+    assert [each["formats"] for each in after[: len(before)]] == [each["formats"] for each in before]
+    assert (len(after) == len(before)) == (name == "text_finished")
+    assert checkpoint.items() <= contents(folder, "checkpoint/*").items()
+
+
+@pytest.mark.slow
+def test_handed_in_notebooks_get_the_marks_that_they_got(tmp_path):
+    def marks(path):
+        rows = csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines())
+        return {row["notebook"]: {key: row[key] for key in row if key not in ("seconds", "notes")} for row in rows}
+
+    assert main(["grade", str(STORED / "handed_in"), "--out", str(tmp_path / "grades.csv")]) == 0
+    then, now = marks(STORED / "grades.csv"), marks(tmp_path / "grades.csv")
+    assert then.keys() == now.keys() and all(then[name].items() <= now[name].items() for name in then)
+    assert now["a_channel_pruning.ipynb"]["points"] == "70"
