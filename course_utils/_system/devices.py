@@ -8,8 +8,9 @@ from functools import cache
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from course_utils._system.errors import CourseError
@@ -76,12 +77,37 @@ def repeatable_cudnn() -> AbstractContextManager[None]:
 
 
 class views_may_copy(TorchFunctionMode):
-    """Inside the block, `x.view(...)` works in the channels-last layout too, which a network's author never met."""
+    """Inside the block, any network works in the channels-last layout, which its author may never have met.
+
+    `x.view(...)` copies where it must, and a convolution whose backward pass would crash is computed in another way.
+    """
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.conv2d and torch.is_grad_enabled():
+            return _safe_conv2d(*args, **kwargs or {})
         if function is torch.Tensor.view and not kwargs and not isinstance(args[1], torch.dtype):
             function = torch.Tensor.reshape
         return (torch.Tensor.reshape_as if function is torch.Tensor.view_as else function)(*args, **kwargs or {})
+
+
+def _safe_conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Return `torch.conv2d` of the same arguments. A narrow 1x1 convolution gets its stride from a pooling step.
+
+    With AVX2, oneDNN's backward pass corrupts the heap for a channels-last 1x1 convolution that has a stride, no
+    padding, and fewer than 8 input channels.
+    """
+    if weight.shape[2:] == (1, 1) and weight.shape[1] < 8 and np.max(stride) > 1 and not np.any(padding):
+        # Not a slice, which Torch-Pruning would take for a choice of channels.
+        input, stride = nn.functional.avg_pool2d(input, kernel_size=1, stride=stride), 1
+    return torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
 
 
 def device_of(model: nn.Module) -> torch.device:

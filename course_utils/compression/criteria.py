@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from course_utils._system import CourseError
-from course_utils._system.devices import device_of
+from course_utils._system.devices import device_of, views_may_copy
 from course_utils._system.hooks import watching
 from course_utils.compression.channels import channel_groups
 from course_utils.layers.low_bit import LowBit, refuse_rounded
@@ -139,7 +139,7 @@ def _on_device(model: nn.Module, batches: Batches) -> list[tuple[Tensor, Tensor]
 def _mean(weights: Scores, samples: Iterator[list[Tensor]]) -> Scores:
     """The mean of `samples`, each of which has a tensor for every weight."""
     means = {name: torch.zeros_like(weight) for name, weight in weights.items()}
-    with torch.enable_grad():  # the samples are computed only now
+    with torch.enable_grad(), views_may_copy():  # the samples are computed only now
         for count, sample in enumerate(samples, 1):
             for mean, value in zip(means.values(), sample, strict=True):
                 mean.lerp_(value, 1 / count)
