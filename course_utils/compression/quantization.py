@@ -14,7 +14,14 @@ from course_utils.layers.changes import recorded
 from course_utils.layers.folding import customized, folded
 from course_utils.layers.int8 import Int8Network
 from course_utils.layers.low_bit import refuse_rounded
-from course_utils.layers.quantized import ACTIVATION_LIMIT, WEIGHT_LIMIT, Quantizer, fake_quantize
+from course_utils.layers.quantized import (
+    ACTIVATION_LIMIT,
+    BIAS_LIMIT,
+    SMALLEST_RANGE,
+    WEIGHT_LIMIT,
+    Quantizer,
+    fake_quantize,
+)
 from course_utils.measure import evaluating, weighted_layers
 
 __all__ = ["fake_quantize", "fold_batchnorm", "layer_inputs", "mse_amax", "to_int8"]
@@ -76,7 +83,7 @@ def to_int8(model: nn.Module, calibration: Loader) -> nn.Module:
             quantizer.log_scale.copy_((input_limits[node.target] / (ACTIVATION_LIMIT - zero_point)).log())
         if layer.bias is not None:
             # The bias is stored in 32 bits, in units of both scales. A nearly dead channel would overflow them.
-            floor = (layer.bias.abs() + 1).log() - quantizer.log_scale - torch.tensor(2.0**30).log()
+            floor = (layer.bias.abs() + 1).log() - quantizer.log_scale - torch.tensor(float(BIAS_LIMIT)).log()
             layer.log_scale.clamp_(min=floor)
     return recorded("int8", plain, network, spared)
 
@@ -110,6 +117,6 @@ def _calibrate_activations(network: Int8Network, batches: Sequence[Tensor]) -> N
         if not seen.isfinite().all():
             raise CourseError("Calibration met NaN or infinite activations.\nCheck that the float model runs.")
         low, high = min(seen.min().item(), 0), max(seen.max().item(), 0)  # zero must be exact, for padding
-        scale = (high - low) / ACTIVATION_LIMIT or 1.0
+        scale = (high - low or SMALLEST_RANGE) / ACTIVATION_LIMIT
         quantizer.log_scale.copy_(torch.tensor(scale).log())
         quantizer.zero_point.fill_(round(-low / scale))

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from course_utils.layers.folding import layer_at
 from course_utils.layers.int8 import Int8Network, layers_with_inputs
-from course_utils.layers.quantized import QuantizedWeights, Quantizer
+from course_utils.layers.quantized import BIAS_LIMIT, QuantizedWeights, Quantizer
 
 
 def _operator(name: str, inputs: list[Tensor], dtype: torch.dtype, **attributes: int) -> Tensor:
@@ -29,11 +29,15 @@ class _IntegerLayer(nn.Module):
     def __init__(self, layer: QuantizedWeights, input_quantizer: Quantizer) -> None:
         super().__init__()
         self.apply_weights = layer.apply_weights
-        self.weight = nn.Buffer((layer.rounded_weight() / layer.scale()).round().to(torch.int8).contiguous())
-        self.weight_scale = nn.Buffer(layer.log_scale.exp())
+        input_scale, weight_scale = input_quantizer.log_scale.exp(), layer.log_scale.exp()
+        if layer.bias is not None:  # training may have moved a faint channel's bias beyond what fits
+            weight_scale = weight_scale.maximum(layer.bias.abs() / (input_scale * BIAS_LIMIT))
+        integers = (layer.rounded_weight() / weight_scale.view_as(layer.scale())).round()
+        self.weight = nn.Buffer(integers.to(torch.int8).contiguous())
+        self.weight_scale = nn.Buffer(weight_scale)
         self.zero_point = nn.Buffer(torch.zeros(len(layer.weight), dtype=torch.int8))
         # The bias is added to a sum of integer products, so it needs their scale.
-        self.bias_scale = nn.Buffer(self.weight_scale * input_quantizer.log_scale.exp())
+        self.bias_scale = nn.Buffer(weight_scale * input_scale)
         self.bias = None if layer.bias is None else nn.Buffer((layer.bias / self.bias_scale).round().to(torch.int32))
 
     def forward(self, x: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import logging
 import math
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,8 +14,9 @@ import onnx
 import torch
 from torch import Tensor
 
+from course_utils._system.errors import resource_failures_explained
 from course_utils._system.runtime import OnnxModel
-from course_utils.layers.quantized import WEIGHT_LIMIT
+from course_utils.layers.quantized import BIAS_LIMIT, SMALLEST_RANGE, WEIGHT_LIMIT
 from course_utils.storage.export import shorten_names
 
 # Those with integer kernels that pay. Attention's products, softmax and normalisation are too fragile.
@@ -46,7 +47,7 @@ def quantized_file(content: bytes, batches: Sequence[Tensor], in_float: Collecti
     is_dynamic = 2 * in_products > sum(layers.values())
     if not is_dynamic:
         _correct_biases(model, [node for node in model.graph.node if node.name not in excluded], batches[:8])
-    with tempfile.TemporaryDirectory() as folder, _without_advice():
+    with resource_failures_explained(), tempfile.TemporaryDirectory() as folder, _without_advice():
         source, result = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
         onnx.save(model, source)
         del model
@@ -56,9 +57,13 @@ def quantized_file(content: bytes, batches: Sequence[Tensor], in_float: Collecti
             quantization.quantize_dynamic(source, result, ["MatMul"], **options)
         else:
             options |= {"activation_type": quantization.QuantType.QUInt8, "op_types_to_quantize": list(_STATIC)}
-            options["extra_options"] = {"OpTypesToExcludeOutputQuantization": ["Gemm"]}  # or logits would tie
+            options["extra_options"] = {
+                "OpTypesToExcludeOutputQuantization": ["Gemm"],  # or logits would tie
+                "MinimumRealRange": SMALLEST_RANGE,
+            }
             quantization.quantize_static(source, result, _Feeds(batches), **options)
         model = onnx.load(result)
+    _halve_large_biases(model)
     shorten_names(model)
     quantized: bytes = model.SerializeToString()
     return quantized
@@ -96,6 +101,40 @@ def _correct_biases(model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto], bat
             stored[node.input[2]].CopyFrom(
                 onnx.numpy_helper.from_array((bias - shift).astype(bias.dtype), node.input[2])
             )
+
+
+def _halve_large_biases(model: onnx.ModelProto) -> None:
+    """Double the scale of each channel whose integer bias is over `BIAS_LIMIT`.
+
+    The quantizer lets a faint channel's bias fill all of its 32 bits. Adding the products then overflows them.
+    """
+    stored = {tensor.name: tensor for tensor in model.graph.initializer}
+    constants = {
+        node.output[0]: node
+        for node in model.graph.node
+        if node.op_type == "DequantizeLinear" and node.input[0] in stored
+    }
+    biases_by_weight = defaultdict(list)  # a layer that is called twice has one weight and two biases
+    for node in model.graph.node:
+        if node.op_type in ("Conv", "Gemm") and len(node.input) == 3 and {*node.input[1:]} <= {*constants}:
+            biases_by_weight[node.input[1]].append(constants[node.input[2]])
+
+    def read(name: str) -> np.ndarray:
+        return onnx.numpy_helper.to_array(stored[name])
+
+    def write(name: str, values: np.ndarray) -> None:
+        stored[name].CopyFrom(onnx.numpy_helper.from_array(values.astype(read(name).dtype), name))
+
+    for weight, biases in biases_by_weight.items():
+        is_large = np.any([np.abs(read(bias.input[0]).astype(float)) > BIAS_LIMIT for bias in biases], axis=0)
+        if not is_large.any():
+            continue
+        factors = np.where(is_large, 2.0, 1.0)  # (output channels,)
+        for node in (constants[weight], *biases):
+            integers, scales = node.input[:2]
+            axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 0)
+            write(integers, (read(integers).swapaxes(axis, -1) / factors).swapaxes(axis, -1).round())
+            write(scales, read(scales) * factors)
 
 
 def count_layers(content: bytes) -> int:

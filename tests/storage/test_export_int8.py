@@ -4,7 +4,9 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
 from onnx.numpy_helper import to_array
+from torch import nn
 
 from course_utils import CourseError, OnnxModel, Recipe, export_onnx, load_checkpoint, measure, train
 from course_utils.compression.quantization import to_int8
@@ -67,6 +69,32 @@ def test_dead_channels_and_a_dead_layer_keep_their_biases(shapes, tmp_path):
     file = OnnxModel(export_onnx(to_int8(model, shapes.train.batches()), tmp_path / "model.onnx"))
     expected = measure.predict(model, shapes.test)
     assert (measure.predict(file, shapes.test) - expected).abs().max() < 0.03 * expected.abs().max()
+
+
+def two_layers():
+    layers = [nn.Conv2d(3, 8, 3, 4), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.ReLU()]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 10)).eval()
+
+
+def test_a_faint_channels_bias_that_grew_after_calibration_is_exported(shapes):
+    model = two_layers()
+    model[2].weight.data[:4] *= 1e-9
+    network = to_int8(model, shapes.train.batches())
+    network.steps.get_submodule("2").bias.data[:4] = 3
+    network.steps.quantizers.get_submodule("2").log_scale.data.fill_(-4)  # a range that holds the 3
+    expected = measure.predict(network, shapes.test)
+    file = OnnxModel(export.onnx_bytes(network))
+    torch.testing.assert_close(measure.predict(file, shapes.test), expected, atol=0.02, rtol=0)
+
+
+def test_the_bias_after_constant_activations_is_exported_precisely(shapes):
+    model = two_layers()
+    model[0].bias.data[:] = -100
+    model[2].weight.data *= 300  # as when a BatchNorm that saw no variance is folded in
+    model[2].bias.data.uniform_(0, 0.5)
+    file = OnnxModel(export.onnx_bytes(to_int8(model, shapes.train.batches())))
+    expected = measure.predict(model, shapes.test)
+    torch.testing.assert_close(measure.predict(file, shapes.test), expected, atol=0.01, rtol=0)
 
 
 def test_model_optimizers_model_is_refused_as_it_is_and_exported_through_to_int8(shapes, tmp_path):

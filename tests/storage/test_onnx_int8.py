@@ -1,5 +1,7 @@
 import onnx
 import pytest
+import torch
+from torch import nn
 
 from course_utils import OnnxModel, load_checkpoint
 from course_utils.models import VisionTransformer
@@ -41,3 +43,42 @@ def test_a_transformer_measures_its_ranges_as_it_runs(shapes):
     content = onnx_int8.quantized_file(plain, [])
     assert len(integer_weights(content)) == 4 and error(content, plain, images) < 1e-3
     assert "DynamicQuantizeLinear" in {node.op_type for node in onnx.load_from_string(content).graph.node}
+
+
+def faint_channels(network):
+    network[2].weight.data = network[2].weight.data.abs()
+    network[2].weight.data[:16] *= torch.logspace(-9, -4, 16).view(-1, 1, 1, 1)
+    network[2].bias.data[:16] = 1
+
+
+def faint_features(network):
+    network[-1].weight.data = network[-1].weight.data.abs()
+    network[-1].weight.data[:8] *= torch.logspace(-8, -4, 8).view(-1, 1)
+    network[-1].bias.data[:] = 1
+
+
+def dead_channels_after_large_activations(network):
+    network[0].weight.data *= 1000
+    network[2].weight.data /= 1000
+    network[2].weight.data[:16], network[2].bias.data[:16] = 0, 0.5
+
+
+def constant_activations(network):
+    network[0].bias.data[:] = -100
+    network[2].weight.data *= 300  # as when a BatchNorm that saw no variance is folded in
+    network[2].bias.data.uniform_(0, 0.2)
+
+
+@pytest.mark.usefixtures("tracing_once")
+@pytest.mark.parametrize(
+    "spoil", [faint_channels, faint_features, dead_channels_after_large_activations, constant_activations]
+)
+def test_biases_survive_where_the_weights_or_the_inputs_vanish(spoil):
+    layers = [nn.Conv2d(3, 64, 3), nn.ReLU(), nn.Conv2d(64, 32, 3), nn.ReLU()]
+    network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)).eval()
+    spoil(network)
+    images = torch.rand(16, 3, 8, 8)
+    content = onnx_int8.quantized_file(onnx_bytes(network, image_shape=(3, 8, 8)), [images])
+    assert (OnnxModel(content)(images) - network(images)).norm() < 0.02 * network(images).norm()
+    tensors = map(onnx.numpy_helper.to_array, onnx.load_from_string(content).graph.initializer)
+    assert max(abs(tensor.astype(float)).max() for tensor in tensors if tensor.dtype == "int32") <= 2**30
