@@ -1,7 +1,6 @@
 """Finding the splits, classes and files in a folder of the user's own images."""
 
 import os
-import re
 import sys
 import unicodedata
 from collections import Counter
@@ -11,14 +10,10 @@ from pathlib import Path
 
 from course_utils._system import CourseError
 from course_utils.data._readers.image_files import SUFFIXES
+from course_utils.data._readers.split_names import USUAL_NAMES, split_named
 
 MAX_FILES = 200_000
 LAYOUT = "Give each class a folder of its own, with or without train, val and test folders above them."
-_SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 _TABLES = (".csv", ".tsv", ".xlsx", ".jsonl")
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "$recycle.bin", "system volume information", "icon\r"}
 
@@ -33,11 +28,12 @@ def clean_name(name: str) -> str:
 def scan(root: Path, given_classes: Collection[str] = ()) -> Layout:
     """The files of each class in each split. Without split folders, everything is "train"."""
     folders = _unwrapped(root)
-    if splits := _split_folders(folders):
+    are_given_classes = {clean_name(folder.name) for folder in folders} == set(given_classes)
+    if not are_given_classes and (splits := _split_folders(folders)):
         classes = {split: _unwrapped(folder) for split, folder in splits.items()}
     else:
         classes = {"train": folders}
-        _require_classes(folders, {clean_name(each.name) for each in folders} == set(given_classes))
+        _require_classes(folders, are_given_classes)
     layout: Layout = {split: {} for split in classes}
     room = MAX_FILES
     for split, class_folders in classes.items():
@@ -70,29 +66,46 @@ def _unwrapped(folder: Path) -> list[Path]:
     return folders
 
 
-def _split_named(folder: Path) -> str | None:
-    """By a word of its name, as in `training_set`, `seg_test`, `TestData` or `val2017`."""
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", folder.name)
-    return next((split for word in words if (split := _SPLITS.get(word.lower().removesuffix("set")))), None)
-
-
 def _are_splits(folders: Sequence[Path]) -> bool:
     """Each is named as another split, which `freight_train` and `toy_train` are not."""
-    return len({_split_named(each) for each in folders} - {None}) == len(folders)
+    return len({split_named(folder.name) for folder in folders} - {None}) == len(folders)
 
 
 def _split_folders(folders: Sequence[Path]) -> dict[str, Path]:
     """Empty if they are not splits. A class may well be called "train", but it then has no folders in it."""
-    named = folders if _are_splits(folders) else [each for each in folders if each.name.lower() in _SPLITS]
-    splits = {str(_split_named(each)): each for each in named}
+    named = folders if _are_splits(folders) else _sure_splits(folders)
+    splits = {str(split_named(folder.name)): folder for folder in named}
     if not any(map(_subfolders, named)):
         return {}
     if "train" in splits and len(splits) == len(folders):
         return splits
     raise CourseError(
-        f"{folders[0].parent} holds {_listed(folders)}, which are neither classes nor one set of splits.\n"
-        "Keep only a train folder there, and at most one val and one test folder."
+        f"{folders[0].parent} holds {_listed(folders)}, which are neither classes nor one set of splits: "
+        f"{_why_not_splits(folders)}.\nKeep only a train folder there, and at most one val and one test folder."
     )
+
+
+def _sure_splits(folders: Sequence[Path]) -> list[Path]:
+    """Return the folders that are splits although others beside them are not.
+
+    A word for a split may be a class in another language, so such folders count only if they hold the same classes.
+    """
+    named = [folder for folder in folders if split_named(folder.name)]
+    contents = {folder: _listed(_unwrapped(folder)) for folder in named}
+    for folder in named:
+        alike = [other for other in named if contents[other] == contents[folder]]
+        if contents[folder] and len({split_named(other.name) for other in alike}) > 1:
+            return alike
+    return [folder for folder in folders if folder.name.lower() in USUAL_NAMES]
+
+
+def _why_not_splits(folders: Sequence[Path]) -> str:
+    if unknown := [folder for folder in folders if not split_named(folder.name)]:
+        return f"no split is known by the name {_listed(unknown[:1])}"
+    split, count = Counter(split_named(folder.name) for folder in folders).most_common(1)[0]
+    if count > 1:
+        return f"{_listed([folder for folder in folders if split_named(folder.name) == split])} all mean {split}"
+    return "none of them is for training"
 
 
 def _require_classes(folders: Sequence[Path], are_vouched_for: bool) -> None:
@@ -111,8 +124,8 @@ def _require_classes(folders: Sequence[Path], are_vouched_for: bool) -> None:
         if count > len(folders) / 2:
             raise CourseError(
                 f"Of {_listed(folders)} in {folders[0].parent}, {count} hold the same folders ({names}), so it is "
-                "unclear which are the classes.\nIf the outer ones are splits, keep only those, as train, val and "
-                "test. If they are the classes, name them with --classes."
+                "unclear which are the classes.\nIf the outer ones are splits, keep only those, and rename them train, "
+                "val and test. If they are the classes, name them with --classes."
             )
 
 

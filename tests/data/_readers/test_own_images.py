@@ -92,6 +92,14 @@ def test_copies_of_an_image_never_straddle_two_splits(tmp_path):
         (("training_set", "test_set"), (0, 0, 1)),
         (("train/train", "test/test"), (0, 0, 1)),
         (("seg_train/seg_train", "ValData", "testset2"), (0, 1, 2)),
+        (("treino", "teste"), (0, 0, 1)),
+        (("Entrenamiento", "validación", "prueba"), (0, 1, 2)),
+        ((unicodedata.normalize("NFD", "entraînement"), "test"), (0, 0, 1)),
+        (("Trainingsdaten", "Validierung"), (0, 1, 1)),
+        (("训练集", "验证集", "测试集"), (0, 1, 2)),
+        (("Обучающая выборка", "тест"), (0, 0, 1)),
+        (("학습", unicodedata.normalize("NFD", "검증")), (0, 1, 1)),
+        (("train", "dev", "test"), (0, 1, 2)),
     ],
 )
 def test_given_splits_are_kept_and_missing_ones_are_made(tmp_path, folders, sources):
@@ -202,6 +210,11 @@ def test_a_class_may_sound_like_a_split(tmp_path, classes):
     assert load_data(fill(tmp_path, classes)).classes == classes
 
 
+def test_a_class_with_folders_in_it_may_be_a_split_s_name_in_another_language(tmp_path):
+    fill(tmp_path / "teste", ["2024"]), fill(tmp_path / "mani", ["2025"], start=20)
+    assert load_data(tmp_path).classes == ("mani", "teste")
+
+
 def test_loose_images_in_splits_are_not_two_classes(tmp_path):
     fill(tmp_path, classes=("train", "test"))
     with pytest.raises(CourseError, match="lie loose in test, train"):
@@ -242,7 +255,9 @@ def test_accents_match_however_they_are_stored_and_the_order_can_be_given(tmp_pa
         ({".": {"count": 2}}, "'cat' has only 2 different images in train, and needs at least 3"),
         ({"train": {}, "val": {"classes": ["cat", "Dog"]}}, "validation lacks 'dog' and adds 'Dog'"),
         ({"train": {}, "test": {"count": 0}}, "'cat' has no readable images in test"),
-        ({"val": {}, "test": {}}, "neither classes nor one set of splits"),
+        ({"val": {}, "test": {}}, "neither classes nor one set of splits: none of them is for training"),
+        ({"treino": {}, "teste": {}, "prova": {}}, "prova, teste all mean test"),
+        ({"treino": {}, "teste": {}, "a": {"classes": "x"}, "b": {"classes": "y"}}, "known by the name a"),
     ],
 )
 def test_a_folder_that_cannot_work_is_explained(tmp_path, layout, cause):
