@@ -1,3 +1,4 @@
+import errno
 import json
 
 import onnxruntime
@@ -6,6 +7,7 @@ import torch
 from torch import nn
 
 from course_utils import CourseError, OnnxModel, export_onnx
+from course_utils.storage.export import onnx_bytes
 
 
 def test_the_file_stands_alone_and_takes_any_batch(small_resnet, tmp_path):
@@ -32,6 +34,58 @@ def test_a_file_that_disagrees_with_its_model_is_not_written(tmp_path):
     with pytest.raises(CourseError, match="differ from PyTorch"):
         export_onnx(Noisy(), tmp_path / "model.onnx")
     assert not (tmp_path / "model.onnx").exists()
+
+
+class OtherwiseWhenExported(nn.Module):
+    def __init__(self, usual, exported):
+        super().__init__()
+        self.usual, self.exported = usual, exported
+
+    def forward(self, images):
+        return (self.exported if torch.compiler.is_exporting() else self.usual)(images.mean((2, 3)))
+
+
+@pytest.mark.parametrize(
+    ("usual", "exported"),
+    [
+        (lambda colour: 1e-4 * colour, lambda colour: 1e-4 * colour.flip(1)),
+        (lambda colour: 1000 + colour, lambda colour: 1000 + colour.flip(1)),
+        (lambda colour: colour, lambda colour: colour.clamp(0.4, 0.6)),
+    ],
+    ids=["tiny logits", "a large offset", "the same on noise"],
+)
+def test_a_wrong_file_is_noticed_whatever_the_scale_of_the_logits(usual, exported):
+    with pytest.raises(CourseError, match="differ from PyTorch"):
+        onnx_bytes(OtherwiseWhenExported(usual, exported))
+    assert onnx_bytes(OtherwiseWhenExported(usual, usual))
+
+
+class AttentionWithABias(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bias = nn.Parameter(torch.rand(1, 2, 96, 96))
+
+    def forward(self, images):
+        heads = images.view(-1, 96, 2, 16).transpose(1, 2)
+        mixed = nn.functional.scaled_dot_product_attention(heads, heads, heads, self.bias)
+        return mixed.transpose(1, 2).contiguous().view(-1, 96, 32).mean(1)
+
+
+def test_attention_with_a_bias_is_exported():
+    model, images = AttentionWithABias(), torch.rand(3, 3, 32, 32)
+    torch.testing.assert_close(OnnxModel(onnx_bytes(model))(images), model(images), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("failure", "cause"), [(MemoryError(), "ran out of memory"), (OSError(errno.ENOSPC, "full"), "disk is full")]
+)
+def test_a_failure_of_the_machine_is_not_blamed_on_the_model(failure, cause, monkeypatch):
+    def export(*_, **__):
+        raise torch.onnx.OnnxExporterError("step 1 failed") from failure
+
+    monkeypatch.setattr(torch.onnx, "export", export)
+    with pytest.raises(CourseError, match=cause):
+        onnx_bytes(nn.Flatten())
 
 
 def test_another_kind_of_file_is_not_overwritten(small_resnet, tmp_path):
