@@ -1,19 +1,18 @@
 """Building a user's network from a function, a torchvision name, "file.py:function", the hub or a folder."""
 
-import importlib.util
 import inspect
-import sys
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import ExitStack
 from difflib import get_close_matches
-from pathlib import Path
 
 from torch import nn
 from torch.nn.utils import prune
 
 from course_utils._system import CourseError, user_path
 from course_utils._system.devices import seeded
+from course_utils._system.errors import cause_of, raise_if_out_of_resources
 from course_utils.storage.pretrained import HUB, load_pretrained
+from course_utils.storage.user_modules import imported
 
 Factory = str | Callable[..., nn.Module]
 
@@ -44,17 +43,19 @@ def build(factory: Factory, classes: int, seed: int = 0) -> nn.Module:
     """Call a function, a torchvision name or "file.py:function", with `num_classes` if it takes that."""
     if names_pretrained(factory):
         return load_pretrained(str(factory)).network
-    function = _function(factory) if isinstance(factory, str) else factory
-    try:
-        takes = inspect.signature(function).parameters.values()
-        wants_classes = any(each.name == "num_classes" or each.kind is each.VAR_KEYWORD for each in takes)
-        with seeded(seed):
-            network = function(num_classes=classes) if wants_classes else function()
-    except Exception as error:  # the user's own code
-        raise CourseError(
-            f"{source_of(factory)} raised {type(error).__name__}: {error}\n"
-            "Have it build the network with no arguments, or with num_classes alone."
-        ) from error
+    with ExitStack() as open_files:
+        function = _function(factory, open_files) if isinstance(factory, str) else factory
+        try:
+            takes = inspect.signature(function).parameters.values()
+            wants_classes = any(taken.name == "num_classes" or taken.kind is taken.VAR_KEYWORD for taken in takes)
+            with seeded(seed):
+                network = function(num_classes=classes) if wants_classes else function()
+        except Exception as error:  # the user's own code
+            raise_if_out_of_resources(error)
+            raise CourseError(
+                f"{source_of(factory)} raised {cause_of(error)}\n"
+                "Have it build the network with no arguments, or with num_classes alone."
+            ) from error
     if not isinstance(network, nn.Module):
         raise CourseError(f"{source_of(factory)} returned a {type(network).__name__}.\nHave it return an nn.Module.")
     for layer in network.modules():
@@ -70,7 +71,8 @@ def masked_names(tensors: Collection[str]) -> list[str]:
     return [name.removesuffix("_mask") for name in tensors if name.endswith("_mask") and f"{name[:-5]}_orig" in tensors]
 
 
-def _function(name: str) -> Callable[..., nn.Module]:
+def _function(name: str, open_files: ExitStack) -> Callable[..., nn.Module]:
+    """Return the function of that name. It can import the neighbours of its file until `open_files` closes."""
     from torchvision import models
 
     if is_torchvision_name(name):
@@ -83,27 +85,8 @@ def _function(name: str) -> Callable[..., nn.Module]:
             f"{name} is neither a checkpoint file, a reference checkpoint, a torchvision model nor FILE.py:FUNCTION.\n"
             f"Check the path, or name one such as {close[0] if close else 'baseline or resnet18'}."
         )
-    found = getattr(_imported(user_path(file)), function, None)
+    found = getattr(open_files.enter_context(imported(user_path(file))), function, None)
     if not callable(found):
         raise CourseError(f"{file} has no function or class {function!r}.\nName the one that builds your network.")
     factory: Callable[..., nn.Module] = found
     return factory
-
-
-def _imported(path: Path) -> object:
-    if not path.is_file():
-        raise CourseError(f"There is no file at {path}.\nCheck the path.")
-    spec = importlib.util.spec_from_file_location(f"own_network_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, folder := str(path.resolve().parent))  # it may import its neighbours
-    try:
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))  # a cached copy could miss a quick edit
-    except Exception as error:  # the user's own code
-        raise CourseError(
-            f"{path} raised {type(error).__name__}: {error}\nMend it until Python can import it."
-        ) from error
-    finally:
-        with suppress(ValueError):
-            sys.path.remove(folder)
-    return module
