@@ -9,7 +9,7 @@ from course_utils.data import ImageData, load_data
 from course_utils.data._readers.cifar10_files import holds_cifar10_files
 from course_utils.data._readers.folder_layout import has_classes
 from course_utils.data._readers.image_files import CENTRAL_SQUARE, Framing
-from course_utils.data._readers.own_images import read_folder, read_unlabelled
+from course_utils.data._readers.own_images import read_labelled, read_unlabelled
 from course_utils.data.sources import is_own_folder
 from course_utils.profiles import Settings
 
@@ -38,16 +38,23 @@ class Images:
 
     def read(
         self, side: int | None = None, classes: Sequence[str] | None = None, framing: Framing = CENTRAL_SQUARE
-    ) -> ImageData:
-        """The arguments are the model's wishes for a folder. The user's own outrank them."""
+    ) -> tuple[ImageData, Framing]:
+        """Return the images, and how a picture became their pixels.
+
+        The arguments are what the model asks of a folder. The user's own settings take precedence.
+        """
         settings, limits = self.settings, self.settings.profile.images
         if self.given is not None:
-            return self.given.subset(*limits)
+            return self.given.subset(*limits), framing
         if not self.in_folder:
-            return load_data(
+            data = load_data(
                 settings.data, images=limits, home=settings.home, image_size=self.side, classes=self.classes
             )
-        folder, side = user_path(settings.data), side if self.side is None else self.side
+            return data, framing
+        folder = user_path(settings.data)
+        side = side if self.side is None else self.side
         if self.loose:
-            return read_unlabelled(folder, side, framing).subset(*limits)
-        return read_folder(folder, side, self.classes or classes, framing).subset(*limits)
+            data, framing = read_unlabelled(folder, side, framing)
+        else:
+            data, framing = read_labelled(folder, side, self.classes or classes, framing)
+        return data.subset(*limits), framing

@@ -15,6 +15,7 @@ from course_utils.data._readers.image_files import CENTRAL_SQUARE, Framing
 from course_utils.engine.images import Images
 from course_utils.engine.normalization import NORMALIZATIONS, Normalization, chosen_normalization
 from course_utils.engine.own_network import with_labels_of, wrapped
+from course_utils.engine.pretrained_checks import checked_classifier, class_names, folder_framing
 from course_utils.engine.weights import Weights, count_classes, load_weights, read_weights
 from course_utils.layers.low_bit import refuse_rounded
 from course_utils.layers.own import OwnNetwork
@@ -22,9 +23,10 @@ from course_utils.measure import accuracy
 from course_utils.models import ResNet
 from course_utils.models.resnet import Normalize
 from course_utils.recipes import Recipe
-from course_utils.storage.checkpoints import load_checkpoint, reference_names
+from course_utils.storage.checkpoints import Checkpoint, load_checkpoint, reference_names
 from course_utils.storage.factories import Factory, build, names_pretrained, source_of
-from course_utils.storage.pretrained import load_pretrained
+from course_utils.storage.foreign_files import refuse_foreign_model
+from course_utils.storage.pretrained import load_pretrained, named_as_in
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ def starting_point(
     is_checkpoint = isinstance(model, str) and (model in reference_names(CIFAR10) or user_path(model).is_file())
     if isinstance(model, str) and model.endswith(".py"):
         raise CourseError(f"{model} names a file but no function.\nWrite {model}:FUNCTION.")
+    if is_checkpoint and model not in reference_names(CIFAR10):
+        refuse_foreign_model(user_path(str(model)))
     if (is_checkpoint or model is None) and (weights is not None or normalize is not None):
         raise CourseError(
             "Weights and a normalisation belong to a network of your own.\n"
@@ -69,26 +73,26 @@ def starting_point(
         return _from_pretrained(str(model), tensors, normalize, images)
     if isinstance(model, str):
         build(model, 2)  # a wrong name is refused before the data is read
-    data = images.read()
+    data, framing = images.read()
     if model is None:
         statistics: dict[str, Any] = {}
         if data.name not in BUILT_IN:
             statistics["mean"], statistics["std"] = chosen_normalization(None, data)
         resnet = ResNet(classes=len(data.classes), seed=seed, **statistics)
-        return StartingPoint(data, resnet, "resnet20", trained=False)
+        return StartingPoint(data, resnet, "resnet20", trained=False, framing=framing)
     factory = _copier(model) if isinstance(model, nn.Module) else model
     count = len(data.classes) or (tensors and count_classes(build(factory, 2), tensors)) or 2
     network = build(factory, count, seed)
     start = _own(network, factory, isinstance(model, nn.Module), tensors, chosen_normalization(normalize, data), data)
-    return replace(start, guesses_normalization=normalize is None and not data.normalization)
+    return replace(start, framing=framing, guesses_normalization=normalize is None and not data.normalization)
 
 
 def _from_checkpoint(name: str, images: Images, factory: Factory | None) -> StartingPoint:
     if images.in_folder:
         given = load_checkpoint(name, factory=factory)
-        data = images.read(given.image_shape[-1], given.classes)
+        data, framing = _read_for(given, name, images, factory)
     else:
-        data = images.read()
+        data, framing = images.read()
         given = load_checkpoint(name, data.name if data.name in BUILT_IN else None, factory=factory)
     refuse_rounded(given.model, "prune")
     if (given.classes, given.image_shape) != (data.classes or given.classes, data.image_shape):
@@ -97,21 +101,46 @@ def _from_checkpoint(name: str, images: Images, factory: Factory | None) -> Star
             f"but {data.name} has {data.image_shape} images of {list(data.classes)}.\n"
             "Use data like the checkpoint's, or a model that can be trained on yours."
         )
-    return StartingPoint(
-        data, given.model, given.sha256[:16], True, recipe=given.recipe, factory=factory, labels=given.classes
-    )
+    start = StartingPoint(data, given.model, given.sha256[:16], trained=True, recipe=given.recipe, factory=factory)
+    return replace(start, labels=given.classes, framing=framing)
+
+
+def _read_for(given: Checkpoint, name: str, images: Images, factory: Factory | None) -> tuple[ImageData, Framing]:
+    """Read a folder for a checkpoint. One that was made from a timm or transformers model keeps that one's crop."""
+    height, width = given.image_shape[1:]
+    if not names_pretrained(factory):
+        return images.read(width, given.classes)
+    side = images.side if images.side is not None or height != width else width
+    side, framing = folder_framing(str(factory), load_pretrained(str(factory)), side)
+    data, framing = images.read(side, framing=framing)
+    if data.classes and data.classes != given.classes:
+        data = with_labels_of(name, given.classes, data)
+    return data, framing
 
 
 def _from_pretrained(
     name: str, tensors: dict[str, Any] | None, normalize: str | Normalization | None, images: Images
 ) -> StartingPoint:
-    brought = load_pretrained(name)
-    data = images.read(brought.side, framing=brought.framing)
-    if data.classes and brought.labels and not (images.classes and len(images.classes) == len(brought.labels)):
-        data = with_labels_of(name, brought.labels, data)
-    normalization = brought.normalization if normalize is None else chosen_normalization(normalize, data)
-    start = _own(brought.network, name, True, tensors, normalization, data)
-    return replace(start, labels=brought.labels or start.labels, framing=brought.framing)
+    brought = checked_classifier(name, has_weights=tensors is not None)
+    has_own_order = len(images.classes or ()) == brought.outputs
+    labels = () if has_own_order else class_names(name, brought)
+    if images.in_folder:
+        side, framing = folder_framing(name, brought, images.side)
+        data, framing = images.read(side, framing=framing)
+    else:
+        data, _ = images.read()
+        _, height, width = data.image_shape
+        is_own_size = (height, width) == brought.preprocessing.size
+        fits = is_own_size or height == width
+        framing = brought.preprocessing.framing(None if is_own_size else width) if fits else CENTRAL_SQUARE
+    if data.classes and labels:
+        data = with_labels_of(name, labels, data)
+    normalization = brought.preprocessing.normalization if normalize is None else chosen_normalization(normalize, data)
+    weights = None if tensors is None else named_as_in(brought.network, tensors)
+    start = _own(brought.network, name, True, weights, normalization, data)
+    if has_own_order:
+        labels = tuple(images.classes or ())
+    return replace(start, labels=labels or start.labels, framing=framing)
 
 
 def _copier(model: nn.Module) -> Factory:

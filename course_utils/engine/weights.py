@@ -10,8 +10,11 @@ from safetensors.torch import load
 from torch import Tensor, nn
 
 from course_utils._system import CourseError, user_path
+from course_utils._system.errors import raise_if_out_of_resources
+from course_utils._system.hub import hub_file
 from course_utils.storage.factories import masked_names
-from course_utils.storage.pretrained import HUB, hub_file
+from course_utils.storage.foreign_files import refuse_other_formats
+from course_utils.storage.pretrained import HUB
 
 Weights = str | Path | Mapping[str, Tensor]
 
@@ -41,11 +44,15 @@ def _read(weights: str | Path) -> object:
     path = hub_file(name.removeprefix(HUB), "model.safetensors") if name.startswith(HUB) else user_path(weights)
     if not path.is_file():
         raise CourseError(f"There is no file of weights at {path}.\nCheck the path, or name a model as hf:OWNER/MODEL.")
-    with path.open("rb") as file:
-        is_safetensors = file.read(9)[8:] == b"{"
     try:
+        with path.open("rb") as file:
+            is_safetensors = file.read(9)[8:] == b"{"
         return load(path.read_bytes()) if is_safetensors else torch.load(path, "cpu", weights_only=True)
+    except PermissionError as error:
+        raise CourseError(f"Cannot read {path}: {error.strerror}.\nCheck its permissions.") from error
     except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, OSError) as error:
+        raise_if_out_of_resources(error)
+        refuse_other_formats(path)
         raise CourseError(
             f"{path} is damaged, or holds more than tensors, such as a whole pickled model.\n"
             "Save it with torch.save(model.state_dict(), path), or as safetensors."
@@ -62,13 +69,22 @@ def _head(network: nn.Module) -> list[str]:
 
 
 def load_weights(network: nn.Module, tensors: Mapping[str, Tensor]) -> bool:
-    """Whether all fitted. If only the last layer has another number of classes, it keeps its new weights."""
+    """Load `tensors`, and return whether all fitted.
+
+    If only the last layer has another number of classes, it keeps its new weights.
+    """
     wanted = network.state_dict()
     head = _head(network)
     missing = [name for name in wanted if name not in tensors and not name.endswith("num_batches_tracked")]
     extra = [name for name in tensors if name not in wanted]
     misfits = [name for name in wanted if name in tensors and tensors[name].shape != wanted[name].shape]
     wrong = [n for n in misfits if n.rpartition(".")[0] not in head or tensors[n].shape[1:] != wanted[n].shape[1:]]
+    if missing and not wrong and all(name.rpartition(".")[0] in head for name in missing):
+        others = f", and have {extra[0]} in its place" if extra else ""
+        raise CourseError(
+            f"The weights lack the classification head ({missing[0]}){others}, so it would be untrained.\n"
+            "Give the weights of the whole trained classifier, and name the architecture that they were trained in."
+        )
     causes = {"lack": missing, "have no place for": extra, "have another shape for": wrong}
     if found := [f"{verb} {names[0]} ({len(names)} in all)" for verb, names in causes.items() if names]:
         raise CourseError(

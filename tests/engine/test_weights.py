@@ -50,10 +50,30 @@ def test_weights_that_do_not_fit_are_explained(tmp_path):
             read_weights(tmp_path / name)
 
 
-def test_a_failed_download_is_explained(monkeypatch):
-    def offline(*_):
-        raise ConnectionError
+def test_weights_without_their_head_are_refused():
+    state = plain_cnn().state_dict()
+    head = list(state)[-1].rpartition(".")[0]
+    with pytest.raises(CourseError, match="lack the classification head"):
+        load_weights(plain_cnn(), {name: tensor for name, tensor in state.items() if not name.startswith(f"{head}.")})
 
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
-    with pytest.raises(CourseError, match="could not be downloaded"):
-        read_weights("hf:timm/resnet18.a1_in1k")
+
+def test_an_exported_file_is_not_called_damaged(tmp_path):
+    (tmp_path / "model.onnx").write_bytes(b"\x08\x0a\x12\x07pytorch")
+    with pytest.raises(CourseError, match="is an ONNX file"):
+        read_weights(tmp_path / "model.onnx")
+
+
+def test_exhausted_memory_is_not_blamed_on_the_file(tmp_path, monkeypatch):
+    def no_memory(*_, **__):
+        raise RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 99 bytes")
+
+    torch.save(plain_cnn().state_dict(), tmp_path / "weights")
+    monkeypatch.setattr(torch, "load", no_memory)
+    with pytest.raises(CourseError, match="ran out of memory"):
+        read_weights(tmp_path / "weights")
+
+
+def test_a_failed_download_is_explained(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(CourseError, match="not in the cache"):
+        read_weights("hf:nobody/nothing")

@@ -2,9 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from course_utils._system import CourseError
+from course_utils._system.errors import raise_if_out_of_resources
 
 MAX_PIXELS = 120_000_000
 # Pillow knows more, but some of them start other programs.
@@ -23,21 +24,53 @@ _WHITES = {"F": (1, 255, 1023, 4095, 16383, 65535), "I": (255, 1023, 4095, 16383
 
 
 @dataclass(frozen=True)
+class Processor:
+    """The resizing and cropping of a timm or transformers model, done by its own library."""
+
+    size: tuple[int, int]
+    """The height and width of its result."""
+    run: Callable[[Image.Image], NDArray[np.uint8]]
+    """From an RGB picture to 3 x height x width pixels."""
+    library: str
+    code: str
+    """Python lines that do what `run` does, from `photo` to `pixels`."""
+
+
+@dataclass(frozen=True)
 class Framing:
-    """How a picture becomes a square: its central `share`, which is then cropped further, or else `squeezed`."""
+    """How a picture becomes the network's pixels.
+
+    Its central `share` is kept, and is then cropped further, or else `squeezed`.
+    With a `processor`, that does the work, and the first three fields only approximate it.
+    """
 
     share: float = 1.0
     squeezed: bool = False
     method: Image.Resampling = Image.Resampling.BILINEAR
+    processor: Processor | None = None
+    whites: Mapping[str, int] = field(default_factory=dict, hash=False)
+    """The value that is white in the data's 16-bit ("I") and float ("F") images, if it has any."""
+
+    def size(self, side: int) -> tuple[int, int]:
+        """Return the height and width of the pixels."""
+        return self.processor.size if self.processor else (side, side)
 
     def square(self, image: Image.Image, side: int) -> Image.Image:
         if self.squeezed:
             image = image.resize((round(side / self.share),) * 2, self.method)
         return ImageOps.fit(image, (side, side), self.method, bleed=(1 - self.share) / 2)
 
+    def pixels(self, image: Image.Image, side: int) -> NDArray[np.uint8]:
+        """Return an RGB picture as 3 x height x width pixels."""
+        if self.processor:
+            return self.processor.run(image)
+        return np.asarray(self.square(image, side)).transpose(2, 0, 1)
+
 
 CENTRAL_SQUARE = Framing()
 FULL_RANGE = {"F": 1, "I": 65535}
+# A large JPEG decodes far faster at a fraction of its size. It stays this many times as large as the result.
+DRAFT_FACTOR = 4
 
 
 class UnreadableImage(Exception):
@@ -66,6 +99,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
     except Image.UnidentifiedImageError as error:
         raise UnreadableImage("not an image in a format that can be read") from error
     except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise_if_out_of_resources(error)
         raise UnreadableImage(getattr(error, "strerror", None) or str(error)) from error
 
 
@@ -97,17 +131,18 @@ def least_white(path: Path, depth: str) -> int:
     )
 
 
-def read_pixels(
-    path: Path, side: int, framing: Framing = CENTRAL_SQUARE, whites: Mapping[str, int] = FULL_RANGE
-) -> NDArray[np.uint8]:
-    """The upright picture, 3 x `side` x `side`. What is transparent becomes white."""
+def read_pixels(path: Path, side: int, framing: Framing = CENTRAL_SQUARE) -> NDArray[np.uint8]:
+    """Return the upright picture, 3 x height x width. What is transparent becomes white.
+
+    `engine.usage` writes the same steps for the user, so change both together.
+    """
     with _opened(path) as image:
-        image.draft(None, (4 * side, 4 * side))  # a large JPEG decodes far faster at a fraction of its size
+        if not framing.processor:
+            image.draft(None, (DRAFT_FACTOR * side, DRAFT_FACTOR * side))
         upright = ImageOps.exif_transpose(image) or image
-        if white := whites.get(upright.mode[0]):  # `convert` would clip these at 255
+        if white := {**FULL_RANGE, **framing.whites}.get(upright.mode[0]):  # `convert` would clip these at 255
             values = np.nan_to_num(np.asarray(upright)) / white * 255
             upright = Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
         if upright.has_transparency_data:
             upright = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA"))
-        square = framing.square(upright.convert("RGB"), side)
-    return np.asarray(square).transpose(2, 0, 1)
+        return framing.pixels(upright.convert("RGB"), side)

@@ -1,10 +1,11 @@
 """A folder of the user's own images, as a data set."""
 
+import math
 import statistics
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 
@@ -30,10 +31,18 @@ from course_utils.data.splits import ImageData, Split
 USUAL_SIDE = 224
 
 
-def read_folder(
-    root: Path, side: int | None = None, classes: Sequence[str] | None = None, framing: Framing = CENTRAL_SQUARE
-) -> ImageData:
-    """`side` defaults to the images' median short side, up to 224, and `classes` to the sorted folder names."""
+def read_folder(root: Path, side: int | None = None, classes: Sequence[str] | None = None) -> ImageData:
+    """Read a folder of class folders.
+
+    `side` defaults to the images' median short side, up to 224, and `classes` to the sorted folder names.
+    """
+    return read_labelled(root, side, classes, CENTRAL_SQUARE)[0]
+
+
+def read_labelled(
+    root: Path, side: int | None, classes: Sequence[str] | None, framing: Framing
+) -> tuple[ImageData, Framing]:
+    """Return the images of a folder of class folders, and `framing` with the white values that they were read with."""
     layout = scan(root, [clean_name(name) for name in classes or ()])
     found = sorted(layout["train"])
     order = found if classes is None else [clean_name(name) for name in classes]
@@ -44,19 +53,26 @@ def read_folder(
     files = {
         split: [(path, order.index(name)) for name in order for path in each[name]] for split, each in layout.items()
     }
-    return labelled_set(clean_name(root.resolve().name), order, _read(root, files, side, framing))
+    parts, framing = _read(root, files, side, framing)
+    return labelled_set(clean_name(root.resolve().name), order, parts), framing
 
 
-def read_unlabelled(root: Path, side: int | None = None, framing: Framing = CENTRAL_SQUARE) -> ImageData:
+def read_unlabelled(root: Path, side: int | None, framing: Framing) -> tuple[ImageData, Framing]:
+    """Do what `read_labelled` does, for a folder without classes."""
     files = {"train": [(path, 0) for path in files_in(root, root, MAX_FILES)]}
-    return unlabelled_set(clean_name(root.resolve().name), _read(root, files, side, framing))
+    parts, framing = _read(root, files, side, framing)
+    return unlabelled_set(clean_name(root.resolve().name), parts), framing
+
+
+def require_usable_side(side: int | None) -> None:
+    if side is not None and (not isinstance(side, Integral) or side not in SIDES):
+        raise CourseError(f"The image size {side!r} cannot be used.\nGive {SIDES[0]} to {SIDES[-1]} pixels.")
 
 
 def _read(
     root: Path, files: Mapping[str, list[tuple[Path, int]]], side: int | None, framing: Framing
-) -> dict[str, Split]:
-    if side is not None and (not isinstance(side, Integral) or side not in SIDES):
-        raise CourseError(f"The image size {side!r} cannot be used.\nGive {SIDES[0]} to {SIDES[-1]} pixels.")
+) -> tuple[dict[str, Split], Framing]:
+    require_usable_side(side)
     headers: dict[Path, Header] = {}
     skipped: dict[Path, str] = {}
     for path, _ in (file for each in files.values() for file in each):
@@ -65,11 +81,11 @@ def _read(
     _refuse_many_foreign_pictures(root, headers, skipped)
     sides = [header.short_side for header in headers.values()]
     side = side or max(SIDES[0], min(USUAL_SIDE, statistics.median_low(sides or [0])))
-    require_room(len(sides), 3 * side * side)
+    require_room(len(sides), 3 * math.prod(framing.size(side)))
 
-    read = partial(read_pixels, side=side, framing=framing, whites=_whites(headers, skipped))
+    framing = replace(framing, whites=_whites(headers, skipped))
     parts = {
-        split: _decoded([file for file in each if file[0] in headers], side, read, skipped)
+        split: _decoded([file for file in each if file[0] in headers], side, framing, skipped)
         for split, each in files.items()
     }
     if skipped:
@@ -80,7 +96,7 @@ def _read(
             "If they are 12-bit colour in 16-bit files, scale them to the full range.",
             file=sys.stderr,
         )
-    return parts
+    return parts, framing
 
 
 @contextmanager
@@ -114,18 +130,16 @@ def _whites(headers: Mapping[Path, Header], skipped: dict[Path, str]) -> dict[st
         if white != FULL_RANGE[depth]:
             kind = "float" if depth == "F" else "16-bit"
             print(f"The {kind} images are read as running from 0 (black) to {white:,} (white).", file=sys.stderr)
-    return FULL_RANGE | whites
+    return whites
 
 
-def _decoded(
-    files: list[tuple[Path, int]], side: int, read: Callable[[Path], object], skipped: dict[Path, str]
-) -> Split:
-    images = torch.empty(len(files), 3, side, side, dtype=torch.uint8)
+def _decoded(files: list[tuple[Path, int]], side: int, framing: Framing, skipped: dict[Path, str]) -> Split:
+    images = torch.empty(len(files), 3, *framing.size(side), dtype=torch.uint8)
     labels: list[int] = []
     with progress_bar("reading images", len(files)) as bar:
         for path, label in files:
             with _noting_faults(path, skipped):
-                images.numpy()[len(labels)] = read(path)
+                images.numpy()[len(labels)] = read_pixels(path, side, framing)
                 labels.append(label)
             bar.update()
     return Split(images[: len(labels)], torch.tensor(labels, dtype=torch.int64))
