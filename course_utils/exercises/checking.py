@@ -23,10 +23,12 @@ class Exercise:
     hint: str
     mistakes: Mapping[str, Function]
     """What to say when the answer behaves like this function."""
+    also_right: Sequence[Function] = ()
+    """Answers with other results, where the exercise's text leaves a choice."""
     is_later_addition: bool = False
     """To a lesson of release 1, whose handed-in notebooks are graded without it."""
     is_strict: bool = False
-    """The lesson goes on with the answer, so the result's types must match, and the arguments stay as they were."""
+    """The result's types must match, and the arguments stay as they were: a lesson can then go on with the answer."""
     seen_as: Function = lambda result, *_: result
     """From the result and the arguments, what is compared."""
 
@@ -99,8 +101,8 @@ def _problem(exercise: Exercise, given: list[Any], used: Cases) -> str | None:
         return [not _STRICTLY.difference(*pair) if exercise.is_strict else _same(*pair) for pair in pairs]
 
     if exercise.is_strict and any(map(Comparison().difference, used, exercise.cases())):
-        return "It changes one of its arguments, which the lesson still needs. Work on a copy."
-    if all(is_right := matches(exercise.solution)):
+        return "It changes one of its arguments, which the caller still needs. Work on a copy."
+    if all(is_right := matches(exercise.solution)) or any(all(matches(other)) for other in exercise.also_right):
         return None
     if all(value is None for value in given):
         return "It returns None: is a `return` missing?"

@@ -69,12 +69,15 @@ EXERCISES = (
     ),
     Exercise(
         tail_latency,
-        cases=lambda: [([5, 1, 40, 2, 4, 3, 9, 6, 8, 7], percent) for percent in (50, 85, 90)],
+        cases=lambda: [([5, 1, 40, 2, 4, 3, 9, 6, 8, 7], percent) for percent in (50, 85, 87, 90, 90.5)],
         hint="Sort the readings, and take the one whose position, counted from 1, is the share rounded up.",
         mistakes={
             "Sort the readings first.": lambda readings, p: readings[math.ceil(p * len(readings) / 100) - 1],
             "One too far where the share comes out whole: positions count from 1, and indices from 0.": (
                 lambda readings, p: sorted(readings)[int(p * len(readings) / 100)]
+            ),
+            "`round` may round the position down, and then too few readings are covered. Use `math.ceil`.": (
+                lambda readings, p: sorted(readings)[round(p * len(readings) / 100) - 1]
             ),
             "Round the position up, or too few readings are covered.": (
                 lambda readings, p: sorted(readings)[int(p * len(readings) / 100) - 1]

@@ -83,7 +83,7 @@ EXERCISES = (
     ),
     Exercise(
         soft_gradient,
-        cases=lambda: [(_logits().flip(0), _logits(), 4.0)],
+        cases=lambda: [(_logits().flip(0), _logits(), 4.0), (_logits().T, _logits().flip(1).T, 1.5)],
         hint="For one image at T = 1 it is student minus teacher, as probabilities. Then add T, T² and the mean.",
         mistakes={
             "It is 16 times too small at T = 4: did you multiply by T²?": lambda s, t, T: soft_gradient(s, t, T) / T**2,

@@ -1,6 +1,7 @@
 """Lesson 02's exercises."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,11 +34,20 @@ def smallest_tolerance(flops_at: Callable[[float], float], budget: float) -> flo
 
 
 def _tolerance_seen(found: Any, flops_at: Callable[[float], float], budget: float) -> Any:
-    return {"tolerance": round(found, 2), "fits": flops_at(found) <= budget} if isinstance(found, float) else found
+    return {"fits": flops_at(found) <= budget, "tolerance": found} if isinstance(found, float) else found
 
 
 def _staircase(tolerance: float) -> float:
-    return 80 - 10 * sum(tolerance >= step for step in (0.7, 2.3, 9.1, 14.4, 21.6, 33.3, 47.2))
+    return 80 - 10 * sum(tolerance >= step for step in (0.07, 0.23, 0.9, 14.4, 21.6, 47.2, 83.3))
+
+
+def _after(halvings: int, flops_at: Callable[[float], float], budget: float) -> float:
+    """The smallest tolerance that is known to fit, after so many halvings of the range."""
+    fits = 100.0
+    for done in range(1, halvings + 1):
+        if flops_at(fits - 100 / 2**done) <= budget:
+            fits -= 100 / 2**done
+    return fits
 
 
 EXERCISES = (
@@ -50,6 +60,8 @@ EXERCISES = (
                 lambda flops, limit: smallest_tolerance(flops, limit) - 100 / 2**20
             ),
             "A subnet with exactly the budget's FLOPs fits.": lambda flops, limit: smallest_tolerance(flops, limit - 1),
+            "That is 19 halvings of the range from 0 to 100. Make 20.": partial(_after, 19),
+            "That is 21 halvings of the range from 0 to 100. Make 20.": partial(_after, 21),
             "When the middle fits, the answer is there or below: move `high` down.": lambda flops, limit: 100.0,
         },
         is_later_addition=True,
@@ -88,7 +100,10 @@ EXERCISES = (
     ),
     Exercise(
         scaled_importance,
-        cases=lambda: [(torch.tensor([0.5, -2.0, 1.0]), torch.arange(9.0).view(3, 3, 1, 1) - 3)],
+        cases=lambda: [
+            (torch.tensor([0.5, -2.0, 1.0]), torch.arange(9.0).view(3, 3, 1, 1) - 3),
+            (torch.tensor([-0.25, 3.0]), torch.arange(36.0).view(2, 2, 3, 3) % 7 - 2),
+        ],
         hint="Start from the lesson's `importance`, and multiply each channel's norm by the size of its scale.",
         mistakes={
             "A large negative scale matters as much as a large positive one: take its absolute value.": (

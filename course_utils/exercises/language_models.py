@@ -42,7 +42,7 @@ def _with_slip(slip: str, weight: Tensor, group_size: int, bits: int) -> Tensor:
             low, high = low.clamp(max=0), high.clamp(min=0)
         scale = (high - low) / top
         zero_point = -low / scale if slip == "fraction" else (-low / scale).round()
-        codes = (group / scale + zero_point).round().clamp(0, top)
+        codes = (group / scale + zero_point).round().clamp(0, torch.inf if slip == "clamp" else top)
         rounded.append(codes if slip == "codes" else scale * (codes - zero_point))
     return torch.cat(rounded, dim=1)
 
@@ -50,6 +50,11 @@ def _with_slip(slip: str, weight: Tensor, group_size: int, bits: int) -> Tensor:
 def _rows() -> Tensor:
     """In groups of four, one is all positive, one is all negative, and the last of each row is short."""
     return torch.tensor([[0.31, -0.12, 0.83, 0.07, 1.9, 0.61, 1.17], [-0.9, -0.23, -0.52, -0.71, 0.44, -1.3, 0.19]])
+
+
+def _between_levels() -> Tensor:
+    """At two bits, both ends of each group lie exactly between two levels. Only then does the clamp matter."""
+    return torch.tensor([[-1.5, 0.2, 1.5, -0.7], [0.375, -0.375, 0.3, -0.1]])
 
 
 def _sequence(seed: int) -> tuple[Tensor, Tensor]:
@@ -94,7 +99,7 @@ EXERCISES = (
         round_with_zero_point,
         is_strict=True,
         is_later_addition=True,
-        cases=lambda: [(_rows(), 4, 4), (_rows(), 4, 2), (_rows(), 7, 3)],
+        cases=lambda: [(_rows(), 4, 4), (_rows(), 4, 2), (_rows(), 7, 3), (_between_levels(), 4, 2)],
         hint="Start from `round_in_groups`. Each group needs its `amin` and `amax`, clamped so that they enclose zero.",
         mistakes={
             "That is one grid for each row. Give every group its own.": (
@@ -106,6 +111,7 @@ EXERCISES = (
             "Between 2**bits levels there are only 2**bits - 1 steps.": partial(_with_slip, "steps"),
             "Stretch the range to include zero, for a group that has only one sign.": partial(_with_slip, "range"),
             "Round the zero point too: it is one of the codes.": partial(_with_slip, "fraction"),
+            "Clamp the codes: if both ends of a group round up, one is 2**bits.": partial(_with_slip, "clamp"),
             "Those are the codes. Turn them back into weights.": partial(_with_slip, "codes"),
         },
     ),

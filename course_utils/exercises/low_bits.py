@@ -36,7 +36,11 @@ def _only_the_integers(x: torch.Tensor, scale: float, low: int, high: int) -> to
 
 
 def _values() -> torch.Tensor:
-    return torch.tensor([-4.5, -0.8, 0.1, 0.9, 1.4, 2.6])
+    """At a scale of 0.5, the levels -4 and 3 each have a value just inside, and two beyond.
+
+    None lies exactly on them: there is no derivative there, and versions of PyTorch choose differently.
+    """
+    return torch.tensor([-4.5, -2.1, -1.9, -0.8, 0.1, 0.9, 1.4, 1.6, 2.6])
 
 
 def convolve_in_bits(
@@ -55,8 +59,15 @@ def _convolution(stride: int, padding: int, bits: int) -> tuple[Any, ...]:
     """In float64, so that the order of the operations cannot tip a rounding."""
     conv, draws = nn.Conv2d(1, 2, 2, stride, padding, bias=False), torch.Generator().manual_seed(bits)
     conv.weight.data = torch.randn(2, 1, 2, 2, generator=draws).double()
-    x = torch.rand(1, 1, 3, 3, generator=draws).double().requires_grad_()
-    return x, conv, torch.tensor(0.8).double(), torch.tensor([0.7, 1.1]).double().view(2, 1, 1, 1), bits
+    x = torch.rand(1, 1, 3, 3, generator=draws).double()
+    conv.weight.data[0, 0, 0, 0], x[0, 0, 1, 1] = -1.9, -0.3  # below their grids
+    return (
+        x.requires_grad_(),
+        conv,
+        torch.tensor(0.8).double(),
+        torch.tensor([0.7, 1.1]).double().view(2, 1, 1, 1),
+        bits,
+    )
 
 
 def _with_gradients(output: Any, x: torch.Tensor, conv: nn.Conv2d, *_: Any) -> Any:
@@ -70,7 +81,10 @@ def _passes_clipped_values(x: torch.Tensor, conv: nn.Conv2d, *rest: Any) -> torc
     input_amax, weight_amax, bits = rest
     half = 2 ** (bits - 1)
     inside = conv.weight.clamp(-half * weight_amax / (half - 1) + 1e-9, weight_amax - 1e-9)
-    weight, x = conv.weight + (inside - conv.weight).detach(), x + (x.clamp(max=input_amax - 1e-9) - x).detach()
+    weight, x = (
+        conv.weight + (inside - conv.weight).detach(),
+        x + (x.clamp(min=1e-9).clamp(max=input_amax - 1e-9) - x).detach(),
+    )
     return convolve_in_bits(x, _changed(conv, weight=weight), *rest)
 
 
@@ -81,7 +95,7 @@ def _changed(conv: nn.Conv2d, **attributes: Any) -> Any:
 EXERCISES = (
     Exercise(
         convolve_in_bits,
-        cases=lambda: [_convolution(1, 2, 2), _convolution(2, 1, 3)],
+        cases=lambda: [_convolution(1, 2, 2), _convolution(2, 1, 4)],
         hint="Call fake_quantize twice, with the scale amax / high. Then F.conv2d, with conv.stride and conv.padding.",
         mistakes={
             "The values are right, but no gradient gets through. Round with the straight-through estimator.": (
@@ -102,12 +116,15 @@ EXERCISES = (
     ),
     Exercise(
         straight_through_gradient,
-        cases=lambda: [(_values(), torch.arange(1.0, 7.0), 0.5, -4, 3)],
+        cases=lambda: [(_values(), torch.arange(1.0, 10.0), 0.5, -4, 3)],
         hint="Make a mask of where x / scale lies from low to high, and multiply the upstream gradient by it.",
         mistakes={
             "Clipped values should get no gradient.": lambda _, upstream, *__: upstream,
             "low and high count steps: compare them with x / scale.": (
                 lambda x, upstream, _, low, high: upstream * ((low <= x) & (x <= high))
+            ),
+            "`fake_quantize` clamps before it rounds. Compare x / scale, without rounding it.": (
+                lambda x, upstream, scale, *grid: straight_through_gradient((x / scale).round(), upstream, 1, *grid)
             ),
             "That is only the mask. Multiply it by the upstream gradient.": (
                 lambda x, _, *rest: straight_through_gradient(x, torch.ones_like(x), *rest)
@@ -119,10 +136,13 @@ EXERCISES = (
     ),
     Exercise(
         steps_until_flip,
-        cases=lambda: [(0.21, 0.1, 0.003), (0.21, 0.1, -0.007), (-0.4, 0.5, 0.04)],
+        cases=lambda: [(0.21, 0.1, 0.003), (0.21, 0.1, -0.007), (-0.4, 0.5, 0.04), (0.27, 0.1, 0.006)],
         hint="The thresholds lie halfway between levels. Find the next one in the update's direction.",
         mistakes={
             "It has not crossed yet after that many: round up.": lambda w, s, u: steps_until_flip(w, s, u) - 1,
+            "`round` may stop a step short of the threshold. Use `math.ceil`.": (
+                lambda w, s, u: round(((round(w / s) + math.copysign(0.5, u)) * s - w) / u)
+            ),
             "A negative update heads for the threshold below.": lambda w, s, u: steps_until_flip(w, s, abs(u)),
             "That reaches the next level. The integer changes halfway there.": (
                 lambda w, s, u: math.ceil(((round(w / s) + math.copysign(1, u)) * s - w) / u)

@@ -56,7 +56,7 @@ def _priced_by_energy(energies: dict[str, list[float]], piece_flops: dict[str, i
 EXERCISES = (
     Exercise(
         greedy_ranks,
-        cases=lambda: [_three_layers(budget) for budget in (214, 204, 154, 100, 10)],
+        cases=lambda: [_three_layers(budget) for budget in (214, 204, 154, 104, 100, 10)],
         hint="Make a list of (price, name), and sort it. Dropping a piece is `ranks[name] -= 1`.",
         mistakes={
             "Divide each piece's energy by its FLOPs.": _priced_by_energy,
@@ -65,6 +65,11 @@ EXERCISES = (
             ),
             "Leave out the layers that stay whole.": (
                 lambda energies, *rest: {n: len(each) for n, each in energies.items()} | greedy_ranks(energies, *rest)
+            ),
+            "A layer whose pieces cost exactly as much as the whole stays whole. Leave it out.": (
+                lambda energies, piece, whole, budget: greedy_ranks(
+                    energies, piece, {name: flops + 0.1 for name, flops in whole.items()}, budget + 0.5
+                )
             ),
             "Each layer keeps its strongest piece.": (
                 lambda *given: greedy_ranks(*given) if given[3] > 68 else dict.fromkeys(given[0], 0) | {"c": 1}
@@ -75,20 +80,28 @@ EXERCISES = (
     ),
     Exercise(
         largest_useful_rank,
-        cases=lambda: [(64, 576), (64, 64), (10, 64)],
+        cases=lambda: [(64, 576), (64, 64), (10, 64), (48, 10)],
         hint="The factors hold rank * (rows + columns) weights. That must be strictly less than rows * columns.",
         mistakes={
             "At the break-even rank itself nothing is saved. Try 64 by 64.": lambda m, n: m * n // (m + n),
+            "`round` may round down, and then the rank is one too low. Use `math.ceil`.": (
+                lambda m, n: round(m * n / (m + n)) - 1
+            ),
             "That is the full rank, whose factors are larger than the matrix.": min,
             "Round down to a whole rank that still saves something.": lambda m, n: m * n / (m + n),
         },
     ),
     Exercise(
         rank_for_energy,
-        cases=lambda: [(torch.tensor(_SPECTRUM), share) for share in (0.3, 0.8, 0.95)],
+        cases=lambda: [
+            *((torch.tensor(_SPECTRUM), share) for share in (0.3, 0.8, 0.95)),
+            # The squares add up to 16, so that floats hold every fraction of the energy exactly.
+            *((torch.tensor([2.0, 2, 2, 1, 1, 1, 1]), share) for share in (0.5, 0.78)),
+        ],
         hint="Square the values, take their cumsum, and divide by the total. Count the entries still below `share`.",
         mistakes={
             "Energy is the sum of the squares of the singular values.": lambda s, p: rank_for_energy(s.sqrt(), p),
+            "A rank that holds exactly `share` is enough.": lambda s, share: rank_for_energy(s, share + 1e-6),
             "That is an index. A rank counts from 1.": lambda s, share: rank_for_energy(s, share) - 1,
         },
     ),

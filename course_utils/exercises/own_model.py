@@ -1,5 +1,7 @@
 """Lesson 08's exercises."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -64,12 +66,19 @@ EXERCISES = (
     ),
     Exercise(
         weights_allowed,
-        cases=lambda: [(200, 20, 8), (100, 12, 4)],
+        cases=lambda: [(200, 20, 8), (100, 12, 4), (100, 12, 3), (10.5, 2, 5)],
         hint="Take the overhead off, turn KiB into bits, and divide by the bits of one weight.",
         mistakes={
             "A KiB is 1,024 bytes.": lambda kib, overhead, bits: (kib - overhead) * 8000 // bits,
             "A byte is eight bits.": lambda kib, overhead, bits: (kib - overhead) * 1024 // bits,
             "The graph and the scales need room too.": lambda kib, _, bits: weights_allowed(kib, 0, bits),
+            "Round down to a whole number of weights.": lambda kib, overhead, bits: (kib - overhead) * 8192 / bits,
+            "`round` may round up, and then the last weight does not fit. Divide with `//`.": (
+                lambda kib, overhead, bits: round((kib - overhead) * 8192 / bits)
+            ),
+            "Round down: the last weight must fit too.": (
+                lambda kib, overhead, bits: math.ceil((kib - overhead) * 8192 / bits)
+            ),
         },
     ),
     Exercise(
@@ -87,6 +96,7 @@ EXERCISES = (
                 lambda images: (channel_statistics(images)[0], channel_statistics(images)[1] ** 2)
             ),
         },
+        also_right=[lambda images: (channel_statistics(images)[0], (images / 255).std(dim=(0, 2, 3), correction=0))],
     ),
     Exercise(
         reordered_logits,

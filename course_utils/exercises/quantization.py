@@ -66,7 +66,7 @@ EXERCISES = (
     ),
     Exercise(
         layer_bytes,
-        cases=lambda: [(64, 576, 8), (16, 27, 4), (3, 27, 3)],
+        cases=lambda: [(64, 576, 8), (16, 27, 4), (3, 27, 3), (5, 9, 3)],
         hint="Count the weights' bits, divide by 8 and round up. Then add 4 bytes for each filter.",
         mistakes={
             "The scales are missing: one float32 for each filter.": lambda f, w, b: layer_bytes(f, w, b) - 4 * f,
@@ -74,6 +74,9 @@ EXERCISES = (
                 lambda f, w, b: layer_bytes(f, w, b) - 4 * f + 4
             ),
             "A last byte that is only partly used still counts: round up.": lambda f, w, b: f * w * b // 8 + 4 * f,
+            "`round` may drop a last byte that is only partly used. Use `math.ceil`.": (
+                lambda f, w, b: round(f * w * b / 8) + 4 * f
+            ),
             "The weights are counted in bits. Divide by 8.": lambda f, w, b: f * w * b + 4 * f,
         },
     ),

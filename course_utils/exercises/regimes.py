@@ -36,10 +36,21 @@ def _after_a_round(sparsity: float) -> tuple[dict[str, Tensor], dict[str, Tensor
     return weights, {name: (each != 0.7) & (each != 0.1) for name, each in weights.items()}, sparsity
 
 
+def _with_a_surviving_zero() -> tuple[dict[str, Tensor], dict[str, Tensor], float]:
+    """The zero comes before the weight that has gone. In `_after_a_round` it comes after."""
+    weights = {"a": torch.tensor([0.0, 0.5, -0.3]), "b": torch.tensor([0.8, 0.2])}
+    return weights, {name: weight != 0.8 for name, weight in weights.items()}, 0.2
+
+
+def _by_masked_weights(weights: dict[str, Tensor], masks: dict[str, Tensor], sparsity: float) -> dict[str, Tensor]:
+    masked = {name: weight * masks[name] for name, weight in weights.items()}
+    return cut_deeper(masked, {name: torch.ones_like(mask) for name, mask in masks.items()}, sparsity)
+
+
 EXERCISES = (
     Exercise(
         cut_deeper,
-        cases=lambda: [_after_a_round(sparsity) for sparsity in (0.2, 0.3, 0.48, 0.6)],
+        cases=lambda: [*map(_after_a_round, (0.2, 0.3, 0.42, 0.48, 0.6)), _with_a_surviving_zero()],
         hint="Give the weights that have gone a score of -1, with masked_fill. Then rank all layers together.",
         mistakes={
             "What the old masks removed must stay removed, whatever its value now.": (
@@ -51,6 +62,7 @@ EXERCISES = (
             "Rank by size: a large negative weight matters too.": (
                 lambda weights, masks, share: cut_deeper({n: w + 1 for n, w in weights.items()}, masks, share)
             ),
+            "A survivor may be 0 too. Give the weights that have gone a score below 0.": _by_masked_weights,
             "Rank all layers together.": (
                 lambda weights, masks, share: {n: cut_deeper({n: w}, masks, share)[n] for n, w in weights.items()}
             ),
@@ -76,6 +88,9 @@ EXERCISES = (
         hint="After n rounds, (1 - share) ** n is left. Take logarithms, and round up.",
         mistakes={
             "Round up: that many rounds stop short of the target.": lambda t, share: rounds_needed(t, share) - 1,
+            "`round` may stop a round short of the target. Use `math.ceil`.": (
+                lambda target, share: round(math.log(1 - target) / math.log(1 - share))
+            ),
             "Each round takes its share of the survivors, not of the original weights.": (
                 lambda target, share: math.ceil(target / share)
             ),

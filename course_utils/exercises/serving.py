@@ -83,12 +83,15 @@ EXERCISES = (
     ),
     Exercise(
         users_that_fit,
-        cases=lambda: [(64e9, 32, 8, 128, 8192, 16), (2e9, 30, 3, 64, 2048, 4.5)],
+        cases=lambda: [(64e9, 32, 8, 128, 8192, 16), (2e9, 30, 3, 64, 2048, 4.5), (1020, 1, 1, 3, 10, 4.5)],
         hint="A token has a key and a value, in every block and for every KV head. Round the number of users down.",
         mistakes={
             "Each token has a key and also a value.": lambda free, *rest: users_that_fit(2 * free, *rest),
             "A byte has eight bits.": lambda free, *rest: users_that_fit(free / 8, *rest),
             "Every block has a cache of its own.": lambda free, _, *rest: users_that_fit(free, 1, *rest),
+            "`round` may round up, and then the last user does not fit. Divide with `//`.": (
+                lambda free, *rest: (users_that_fit(2 * free, *rest) + 1) // 2
+            ),
             "Round down: the last user must fit too.": lambda *arguments: users_that_fit(*arguments) + 1,
         },
     ),

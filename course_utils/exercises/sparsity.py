@@ -69,7 +69,7 @@ EXERCISES = (
     ),
     Exercise(
         n_of_m_mask,
-        cases=lambda: [(_matrix(), 2, 4), (_matrix(), 1, 4), (_matrix(), 3, 8)],
+        cases=lambda: [(_matrix(), 2, 4), (_matrix(), 1, 4), (_matrix(), 3, 8), (_matrix().view(4, 16), 2, 4)],
         hint="Reshape to (-1, m), find each row's n largest sizes with topk, and scatter True to those places.",
         mistakes={
             "Rank by size: a large negative weight matters too.": lambda w, n, m: n_of_m_mask(w - w.min(), n, m),

@@ -58,7 +58,7 @@ def _capped_once(shapes: list[tuple[int, ...]], total: float) -> list[float]:
 EXERCISES = (
     Exercise(
         share_out,
-        cases=lambda: [([(2, 3), (8, 4, 3, 3), (4, 9), (30, 20)], total) for total in (50, 150, 238, 700)],
+        cases=lambda: [([(2, 3), (8, 4, 3, 3), (4, 9), (30, 20)], total) for total in (50, 150, 238, 700, 930)],
         hint="Keep a dict of the layers that are full. Share what they leave among the others, until none overflows.",
         mistakes={
             "A layer cannot keep more weights than it has.": _uncapped,
@@ -105,5 +105,7 @@ EXERCISES = (
             "Grow by the gradient's size, whatever its sign.": lambda w, g, m, n: regrow(w, g - g.min(), m, n),
             "Drop by the weight's size, whatever its sign.": lambda w, g, m, n: regrow(w - w.min(), g, m, n),
         },
+        is_strict=True,
+        seen_as=lambda mask, *_: mask.float() if isinstance(mask, Tensor) else mask,
     ),
 )

@@ -1,16 +1,18 @@
 """Judges a learner's functions one at a time, and then all together against the target."""
 
+import copy
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from course_utils._system.devices import seeded
+from course_utils._system.errors import raise_if_out_of_resources
 from course_utils.exercises.checking import Verdict, standing_in
 from course_utils.exercises.comparing import Comparison, described
 from course_utils.exercises.labs.lab import Lab, Names, Outcome, Task, Trial
-from course_utils.exercises.labs.watching import RuleBroken, no_floats, own_work
+from course_utils.exercises.labs.watching import RuleBroken, no_floats, no_gradients, own_work
 
 SEEN = 0
 """The seed of the cases that a learner gets."""
@@ -28,11 +30,9 @@ def judge_task(lab: Lab, task: Task, names: Names, seed: int = SEEN) -> Verdict:
         return Verdict("not attempted", f"{task.name}: not attempted.")
     solved = lab.solved()
     earlier = {name: solved[name] for name in lab.functions()[: lab.functions().index(task.name)]}
-    cases = draw_cases(task, seed)
     try:
         with standing_in(names, earlier):
-            given = _results(task, answer, cases)
-        problem = _problem(lab, task, given, cases, seed)
+            problem = _problem(lab, task, answer, seed)
     except NotImplementedError:
         return Verdict("not attempted", f"{task.name}: not attempted.")
     except Exception as error:  # whatever an answer raises, Run All goes on
@@ -42,33 +42,50 @@ def judge_task(lab: Lab, task: Task, names: Names, seed: int = SEEN) -> Verdict:
     return Verdict("correct", f"{task.name}: correct.")
 
 
-def _results(task: Task, function: Callable[..., Any], cases: Sequence[Case]) -> list[Any]:
-    results = []
-    for arguments in cases:
-        with seeded(), own_work(), no_floats() if task.integers_only else nullcontext():
-            result = function(*arguments)
-        if result is None:
-            raise RuleBroken("It returns None: is a `return` missing?")
-        results.append(task.seen_as(result, *arguments))
-    return results
+def _result(task: Task, function: Callable[..., Any], arguments: Case) -> Any:
+    with (
+        seeded(),
+        no_gradients() if task.without_gradients else nullcontext(),
+        own_work(),
+        no_floats() if task.integers_only else nullcontext(),
+    ):
+        result = function(*arguments)
+    if result is None:
+        raise RuleBroken("It returns None: is a `return` missing?")
+    return task.seen_as(result, *arguments)
 
 
-def _problem(lab: Lab, task: Task, given: list[Any], used: Sequence[Case], seed: int) -> str | None:
-    comparison, cases = Comparison(task.tolerance, task.ties), draw_cases(task, seed)
-    if any(map(Comparison().difference, used, cases)):
-        return "It changes one of its arguments. Work on a copy, such as `copy.deepcopy` or `.clone()` gives."
-    differences = list(map(comparison.difference, given, _results(task, lab.solved()[task.name], cases)))
-    if not any(differences):
-        return None
+def _problem(lab: Lab, task: Task, answer: Callable[..., Any], seed: int) -> str | None:
+    """What is wrong with `answer`, on the first case that it fails."""
+    comparison, solution = Comparison(task.tolerance, task.ties), lab.solved()[task.name]
+    for index, drawn in enumerate(draw_cases(task, seed)):
+        arguments = copy.deepcopy(drawn)
+        given = _result(task, answer, arguments)
+        if Comparison().difference(arguments, drawn):
+            return "It changes one of its arguments. Work on a copy, such as `copy.deepcopy` or `.clone()` gives."
+        if difference := comparison.difference(given, _result(task, solution, drawn)):
+            call = f"{task.name}({', '.join(map(described, drawn))})"
+            again = f" `lab.cases({task.name})[{index}]` gives these arguments." if seed == SEEN else ""
+            return _advice(lab, task, answer, seed) or f"For {call}, {difference}.{again}"
+    return None
+
+
+def _advice(lab: Lab, task: Task, answer: Callable[..., Any], seed: int) -> str | None:
+    """The advice for the usual mistake that `answer` behaves like on all cases, if there is one."""
+
+    def outcomes(function: Callable[..., Any]) -> Iterator[Any]:
+        for arguments in draw_cases(task, seed):
+            try:
+                yield _result(task, function, arguments)
+            except Exception as error:  # a mistake may raise on an edge case, and then so does the answer
+                yield type(error).__name__
+
+    given = list(outcomes(answer)) if task.mistakes else []
     for advice, edit in task.mistakes.items():
-        with suppress(Exception):  # on some inputs a mistake raises, and then it is not the one that was made
-            mistaken = _results(task, lab.solved(**{task.name: edit})[task.name], draw_cases(task, seed))
-            if not comparison.difference(given, mistaken):
-                return advice
-    index = next(index for index, difference in enumerate(differences) if difference)
-    call = f"{task.name}({', '.join(map(described, cases[index]))})"
-    again = f" `lab.cases({task.name})[{index}]` gives these arguments." if seed == SEEN else ""
-    return f"For {call}, {differences[index]}.{again}"
+        mistaken = outcomes(lab.solved(**{task.name: edit})[task.name])
+        if not any(map(Comparison(task.tolerance, task.ties).difference, given, mistaken)):
+            return advice
+    return None
 
 
 def _explained(error: Exception, names: Names) -> str:
@@ -103,6 +120,7 @@ def judge_target(lab: Lab, names: Names, trial: Trial) -> tuple[Verdict, Outcome
     except NotImplementedError:
         return Verdict("not attempted", "target: not attempted."), None
     except Exception as error:  # whatever an answer raises, Run All goes on
+        raise_if_out_of_resources(error)
         return Verdict("wrong", f"target: not yet. {_explained(error, names)}"), None
     if not trial.counts:
         return Verdict("correct", "target: your code runs, but this was a rehearsal, and decides nothing."), outcome

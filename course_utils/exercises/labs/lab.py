@@ -5,7 +5,8 @@ import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from types import ModuleType
+from functools import cache
+from types import CodeType, ModuleType
 from typing import Any
 
 from torch import nn
@@ -34,6 +35,8 @@ class Task:
     ties: bool = False
     """The integers come from rounding floats, so a rare one may tip the other way."""
     integers_only: bool = False
+    without_gradients: bool = False
+    """The exercise's text asks for `torch.no_grad()`."""
 
 
 @dataclass(frozen=True)
@@ -110,5 +113,10 @@ class Lab:
                 raise ValueError(f"The solution of {name} does not contain {old!r}.")
             source = source.replace(body, body.replace(old, new))
         names: Names = {"__name__": "solved"}
-        exec(compile(source, "<solved>", "exec"), names)
+        exec(_compiled(source), names)
         return names
+
+
+@cache
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<solved>", "exec")

@@ -1,4 +1,4 @@
-"""Notices what an answer must not use: ready-made implementations and, for some, floats."""
+"""Notices what an answer must not use: ready-made implementations and, for some, floats or gradients."""
 
 import sys
 import traceback
@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 _READY_MADE = (
@@ -65,6 +66,21 @@ def provided(function: Callable[..., Any]) -> Callable[..., Any]:
 def _is_importing(frame: FrameType) -> bool:
     """PyTorch imports parts of itself on first use, whether or not they are wanted."""
     return any("importlib._bootstrap" in each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
+
+
+@contextmanager
+def no_gradients() -> Iterator[None]:
+    """Raises afterwards if the block kept a tensor for a backward pass."""
+    kept = []
+
+    def keep(tensor: Tensor) -> Tensor:
+        kept.append(tensor.shape)
+        return tensor.detach()
+
+    with saved_tensors_hooks(keep, lambda tensor: tensor):
+        yield
+    if kept:
+        raise RuleBroken("It records gradients, which costs time and memory. Run the model under `torch.no_grad()`.")
 
 
 class no_floats(TorchFunctionMode):

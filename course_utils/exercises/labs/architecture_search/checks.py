@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from course_utils.exercises.labs.architecture_search import solution
 from course_utils.exercises.labs.images import small_network
 from course_utils.exercises.labs.lab import Task
-from course_utils.exercises.labs.watching import provided
+from course_utils.exercises.labs.watching import RuleBroken, provided
 from course_utils.models.resnet import ResNet
 
-_DRAWS, _NOISE = 4000, 0.07
+_DRAWS, _NOISE = 16_000, 0.035  # six standard deviations of the gap between two right answers
+_MANY_CHOICES = 4000
 _NAMES = [f"layer{stage}.{block}" for stage in (1, 2, 3) for block in (0, 1)]
 
 
@@ -21,18 +22,40 @@ def _space() -> list[list[int]]:
     return [[2, 4], [0, 1, 4], [2, 4, 8], [0, 8], [3, 12], [0, 6, 9, 12]]
 
 
-def _shares(designs: Any, space: list[list[int]]) -> Any:
-    """How often each choice occurs, and each pair of choices. The 1 makes the tolerance an absolute one."""
-    if not isinstance(designs, Tensor) or designs.ndim != 2 or designs.shape[1] != len(space):
-        return designs
+def _is_within(designs: Tensor, space: list[list[int]]) -> bool:
+    return all(
+        torch.isin(column, torch.tensor(choices)).all() for column, choices in zip(designs.T, space, strict=True)
+    )
+
+
+def _require_designs(designs: Any, count: int, width: int) -> None:
+    if not isinstance(designs, Tensor):
+        raise RuleBroken(f"It returns a {type(designs).__name__}, and should return a tensor.")
+    if designs.shape != (count, width) or designs.dtype != torch.int64:
+        found = f"{designs.dtype} of the shape {tuple(designs.shape)}"
+        raise RuleBroken(f"It returns {found}, and should return torch.int64 of the shape {(count, width)}.")
+
+
+def _with_a_one(fractions: Tensor) -> Tensor:
+    """The tolerance is relative to the largest value, so a 1 at the end makes it an absolute one."""
+    return torch.cat([fractions.flatten(), torch.ones(1)])
+
+
+def _shares(designs: Any, space: list[list[int]]) -> dict[str, Any]:
+    """How often each choice occurs, and each pair of choices."""
+    _require_designs(designs, _DRAWS, len(space))
     has = torch.cat(
         [designs[:, [place]] == torch.tensor(choices) for place, choices in enumerate(space)], dim=1
     ).float()
-    has = torch.cat([has, torch.ones(len(has), 1)], dim=1)
-    shares = {"share of each choice": has.mean(dim=0), "share of each pair of choices": has.T @ has / len(has)}
-    return (
-        shares if (len(designs), designs.dtype) == (_DRAWS, torch.int64) else f"{len(designs)} rows of {designs.dtype}"
-    )
+    return {
+        "every value is one of its choices": _is_within(designs, space),
+        "share of each choice": _with_a_one(has.mean(dim=0)),
+        "share of each pair of choices": _with_a_one(has.T @ has / len(has)),
+    }
+
+
+def _fitting_seen(designs: Any, space: list[list[int]], *_: Any) -> dict[str, Any]:
+    return _shares(designs, space) | {"every design fits": bool(_is_small(designs).all())}
 
 
 def _subnets(*more: Callable[[], Tensor]) -> list[tuple[Any, ...]]:
@@ -47,10 +70,24 @@ def _subnet_seen(subnet: Any, supernet: Any, _: Tensor) -> Any:
 
 @provided
 def _clock(module: nn.Module, x: Tensor) -> float:
-    """Repeatable, and different for any other weights, input or mode."""
+    """Repeatable, and different for any other layers, input or mode."""
     is_training = any(layer.training for layer in module.modules() if isinstance(layer, nn.BatchNorm2d))
+    layers = sum(not list(layer.children()) for layer in module.modules())
     with torch.no_grad():
-        return (1 + is_training) * (x.numel() + module(x).numel()) * sum(map(torch.numel, module.parameters())) / 1e6
+        work = (x.numel() + module(x).numel()) * sum(map(torch.numel, module.parameters()))
+    return (1 + is_training) * layers * work / 1e7
+
+
+@provided
+def _at_most_128_images(_: nn.Module, arguments: tuple[Tensor]) -> None:
+    if len(arguments[0]) > 128:
+        raise RuleBroken(f"It runs the model on {len(arguments[0])} images at once. Give it 128 at a time.")
+
+
+def _classifications() -> list[tuple[Any, ...]]:
+    model = nn.Linear(5, 4)
+    model.register_forward_pre_hook(_at_most_128_images)
+    return [(model, 4 * torch.randn(150, 5), torch.randint(4, (150,)))]
 
 
 def _timings() -> list[tuple[Any, ...]]:
@@ -70,8 +107,26 @@ def _scored() -> list[tuple[Any, ...]]:
     return [(designs, 80 + designs.sum(dim=1) / 5 + torch.randn(14), _space())]
 
 
+def _predictions(predict: Any, designs: Tensor, *_: Any) -> Any:
+    others = torch.tensor([[4, 4, 8, 8, 12, 12], [2, 0, 2, 0, 3, 0]])
+    return predict(torch.cat([designs[:3], others])) - 80
+
+
 def _parents() -> list[tuple[Any, ...]]:
-    return [(torch.tensor([[2, 0, 2, 0, 3, 0], [4, 1, 4, 8, 12, 6], [4, 4, 8, 8, 3, 12]]), _DRAWS)]
+    """No two values are equal, so each value of a child names its parent."""
+    return [(torch.arange(24).view(4, 6), _DRAWS)]
+
+
+def _children_seen(children: Any, parents: Tensor, count: int) -> dict[str, Any]:
+    _require_designs(children, count, parents.shape[1])
+    is_from = (children[:, None] == parents).float()  # children × parents × positions
+    same_parent = torch.einsum("cpi,cpj->ij", is_from, is_from) / count
+    return {
+        "every value is a parent's, at the same position": bool(is_from.any(dim=1).all()),
+        "most parents of one child": int(is_from.any(dim=2).sum(dim=1).max()),
+        "share of each parent at each position": _with_a_one(is_from.mean(dim=0)),
+        "how often two positions come from the same parent": same_parent,
+    }
 
 
 @provided
@@ -96,12 +151,47 @@ def _like_the_best(designs: Tensor) -> Tensor:
     return 0.1 * designs[:, -1] - misses + 100 * ~_within_the_limit(designs)
 
 
-def _survivors_seen(survivors: Any, *_: Any) -> Any:
-    if not isinstance(survivors, Tensor):
-        return survivors
-    if not _within_the_limit(survivors).all():
+@provided
+def _always(designs: Tensor) -> Tensor:
+    return torch.ones(len(designs), dtype=torch.bool)
+
+
+def _recording(fitness: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """`fitness`, with a list `asked` of the designs that it was given."""
+    asked: list[Tensor] = []
+
+    @provided
+    def recorded(designs: Tensor) -> Tensor:
+        asked.append(designs.clone())
+        return fitness(designs)
+
+    vars(recorded)["asked"] = asked
+    return recorded
+
+
+def _searches() -> list[tuple[Any, ...]]:
+    """The first has a best design to find. In the second, nearly every mutation brings a value that is new."""
+    return [
+        ([[0, 1, 2, 3]] * 11, _recording(_like_the_best), _within_the_limit),
+        ([list(range(_MANY_CHOICES))] * 8, _recording(_worth), _always),
+    ]
+
+
+def _survivors_seen(survivors: Any, space: list[list[int]], fitness: Any, fits: Callable[[Tensor], Tensor]) -> Any:
+    _require_designs(survivors, 50, len(space))
+    if not fits(survivors).all():
         return "a population beyond the limit"
-    return f"{len(survivors)} rows, led by {survivors[0].tolist()}"
+    scores, tried = fitness(survivors), torch.cat(fitness.asked).unique(dim=0)
+    best_scores = fitness(tried[fits(tried)]).sort(descending=True).values[:50]
+    fitness.asked.clear()
+    if len(survivors.unique(dim=0)) < 50 or (scores.diff() > 1e-6).any():
+        raise RuleBroken("The parents must all differ, and the best must come first. Return what `select` gives.")
+    if not torch.allclose(scores, best_scores):
+        raise RuleBroken("Good designs get lost. Select from the children and the old parents together.")
+    if len(space[0]) < _MANY_CHOICES:
+        return f"a population led by {survivors[0].tolist()}"
+    values_tried = sum(len(column.unique()) for column in tried.T) / len(space)
+    return {"values tried at a position, in 30 generations of 200 at a rate of 0.2": values_tried}
 
 
 TASKS = (
@@ -151,10 +241,11 @@ TASKS = (
             "Return it in evaluation mode.": ("subnet.eval()", "subnet"),
         },
         tolerance=1e-3,
+        without_gradients=True,
     ),
     Task(
         "expected_accuracy",
-        cases=lambda: [(nn.Linear(5, 4), 4 * torch.randn(150, 5), torch.randint(4, (150,)))],
+        cases=_classifications,
         hint="softmax gives the probabilities, and gather picks each row's own label.",
         mistakes={
             "Give it in percent.": ("100 * ", ""),
@@ -171,6 +262,7 @@ TASKS = (
                 "torch.stack([each.mean() for each in right.split(128)]).mean()",
             ),
         },
+        without_gradients=True,
     ),
     Task(
         "latency_table",
@@ -179,6 +271,7 @@ TASKS = (
         mistakes={
             "Time the blocks in evaluation mode.": ("narrow.eval()", "narrow"),
             "Two blocks have a stride, in their conv1.": ("block.conv1.stride[0]", "1"),
+            "The stem has four layers: `normalize`, `conv1`, `bn1` and a ReLU.": (", nn.ReLU()", ""),
             "Time a batch of 32.": ("rand(32,", "rand(1,"),
             "A block that is left out needs an entry too, of 0.": ("table[name, width] = 0.0", "pass"),
         },
@@ -197,7 +290,7 @@ TASKS = (
             "Some of these do not fit.": ("drawn[fits(drawn)]", "drawn"),
             "Those are the ones that do not fit.": ("[fits(", "[~fits("),
         },
-        seen_as=lambda designs, space, *_: _shares(designs, space),
+        seen_as=_fitting_seen,
         tolerance=_NOISE,
     ),
     Task(
@@ -229,7 +322,7 @@ TASKS = (
                 "- features(others, space).mean(dim=0)) @",
             ),
         },
-        seen_as=lambda predict, designs, *_: predict(designs[:5]) - 80,
+        seen_as=_predictions,
         tolerance=2e-3,
     ),
     Task(
@@ -238,9 +331,17 @@ TASKS = (
         hint="Draw two rows of parents for each child. torch.where chooses between them, with a coin for every value.",
         mistakes={
             "Toss a coin for each value, not for each child.": ("mothers.shape", "count, 1"),
+            "The coin must be fair. `torch.rand` is uniform from 0 to 1, and `torch.randn` is not.": (
+                "torch.rand(",
+                "torch.randn(",
+            ),
+            "Draw the two parents independently, so that they may be the same one.": (
+                "torch.randint(len(parents), (2, count))",
+                "torch.rand(len(parents), count).argsort(dim=0)[:2]",
+            ),
             "Each child needs its own two parents.": ("(2, count))]", "(2, count)) * 0 + torch.tensor([[0], [1]])]"),
         },
-        seen_as=lambda children, *_: _shares(children, _space()),
+        seen_as=_children_seen,
         tolerance=_NOISE,
     ),
     Task(
@@ -265,11 +366,12 @@ TASKS = (
     ),
     Task(
         "evolve",
-        cases=lambda: [([[0, 1, 2, 3]] * 11, _like_the_best, _within_the_limit)],
+        cases=_searches,
         hint="Each generation is two lines: breed the children, and select from the parents and the children that fit.",
         mistakes={
             "Some do not fit. Filter the first designs, and all children.": ("children[fits(children)]", "children")
         },
         seen_as=_survivors_seen,
+        tolerance=0.07,
     ),
 )

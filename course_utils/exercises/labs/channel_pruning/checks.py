@@ -10,6 +10,13 @@ from course_utils.exercises.labs.images import as_if_trained, small_blocks, smal
 from course_utils.exercises.labs.lab import Task
 
 
+def _blocks_with_a_large_eps() -> list[tuple[Any, ...]]:
+    cases: list[tuple[Any, ...]] = list(small_blocks())
+    for block, _ in cases:
+        block.bn2.eps = 0.2
+    return cases
+
+
 def _convolutions() -> list[tuple[Any, ...]]:
     strided, plain = nn.Conv2d(6, 6, 3, 2, 1, bias=False), nn.Conv2d(6, 6, 3, 1, 1, bias=False)
     return [(strided, torch.randperm(6)[:4].sort().values, 0), (plain, torch.tensor([5, 0, 3]), 1)]
@@ -52,7 +59,7 @@ def _allocations() -> list[tuple[Any, ...]]:
     cases.append(({"a": {8: 0.0, 6: 1.0, 4: 2.2}, "b": {8: 0.0, 6: 1.5}}, {"a": 10, "b": 10}, 40))
     # The better bargain is the worse buy when little is needed.
     bargain = {"a": {8: 0.0, 4: 1.0}, "b": {8: 0.0, 4: 2.0}}, {"a": 10, "b": 50}
-    return [*cases, (*bargain, 40), (*bargain, 200)]
+    return [*cases, (*bargain, 40), (*bargain, 41), (*bargain, 200)]
 
 
 def _network_seen(model: Any, _model: Any, _widths: Any, images: Tensor) -> dict[str, Any]:
@@ -75,7 +82,7 @@ TASKS = (
     ),
     Task(
         "importance",
-        cases=small_blocks,
+        cases=_blocks_with_a_large_eps,
         hint="std takes several axes at once. The gain belongs to conv2's axis 0, and the channels to its axis 1.",
         mistakes={
             "The spread of the activations is missing.": ("spread * reading", "reading"),
@@ -86,6 +93,7 @@ TASKS = (
             ),
             "bn2's gain is missing: it scales each of conv2's filters.": ("gain.view(-1, 1, 1, 1) * ", ""),
             "The gain is bn2's weight over the square root of its variance.": ("gain.view", "block.bn2.weight.view"),
+            "bn2's `eps` is missing under the root. Read it from the layer.": (" + block.bn2.eps", ""),
             "Take the square root of the sum of squares.": ("3)).sqrt()", "3))"),
         },
         tolerance=5e-3,

@@ -14,6 +14,7 @@ from course_utils.exercises.labs.deep_compression.solution import (
     weights_of,
 )
 from course_utils.exercises.labs.lab import Task
+from course_utils.exercises.labs.watching import RuleBroken
 
 Cases = list[tuple[Any, ...]]
 
@@ -21,9 +22,10 @@ Cases = list[tuple[Any, ...]]
 def _weights() -> Cases:
     # No two magnitudes are equal, so that every way of ranking them agrees.
     values = (torch.randperm(100) + torch.rand(100) / 2 + 1) * (2 * torch.randint(2, (100,)) - 1) / 100
+    values[0] = 0  # it must stay at a sparsity of 0
     values = values[(values.abs() + 0.4 * torch.randn(100)).argsort()]
     weights = {"small": values[:60].view(5, 3, 2, 2), "large": values[60:].view(4, 10)}
-    return [(weights, sparsity) for sparsity in (0.7, 0.25, 0.0)]
+    return [(weights, sparsity) for sparsity in (0.707, 0.253, 0.0)]
 
 
 def _sparse(*shape: int) -> Tensor:
@@ -50,7 +52,13 @@ def _tuning() -> Cases:
 
 def _clusters() -> Cases:
     two_humps = torch.cat([torch.rand(30) + 2, -torch.rand(20) - 2.5])
-    return [(torch.randn(80) ** 3, 4), (two_humps, 5), (torch.randn(80), 6, 1)]
+    return [(torch.randn(80) ** 3, 4), (two_humps, 5), (torch.randn(80), 6, 1), (torch.full((4,), 1.5), 3)]
+
+
+def _shared_seen(shared: Any, *_: Any) -> Any:
+    if isinstance(shared, tuple | list) and any(getattr(part, "requires_grad", False) for part in shared):
+        raise RuleBroken("The codebook has a history of gradients. Start with `weight.detach()`.")
+    return shared
 
 
 def _counts() -> Cases:
@@ -88,6 +96,8 @@ TASKS = (
             "True means that a weight stays.": ("abs() > threshold", "abs() <= threshold"),
             "`sparsity` is the share that goes, not the share that stays.": ("(sparsity *", "((1 - sparsity) *"),
             "One weight too many stays: the one at the threshold must go.": ("> threshold", ">= threshold"),
+            "Round the number of weights to remove with `round`. `int` rounds it down.": ("round(", "int("),
+            "At a sparsity of 0, a weight that is exactly 0 stays too.": ("else -1", "else 0"),
             "Rank by magnitude: a large negative weight matters too.": (".abs()", ""),
             "That prunes each layer alike. Use one threshold for all layers together.": (
                 "> threshold",
@@ -132,13 +142,14 @@ TASKS = (
     ),
     Task(
         "share",
-        cases=lambda: [(_sparse(4, 3, 3, 3), 4), (_sparse(5, 12), 3)],
+        cases=lambda: [(_sparse(4, 3, 3, 3), 4), (_sparse(5, 12).requires_grad_(), 3)],
         hint="weight[weight != 0] are the values to cluster. torch.where puts the symbol 0 at the others.",
         mistakes={
             "Cluster only the weights that survive. The zeros would take an entry.": ("[weight != 0]", ".flatten()"),
             "The symbol 0 is taken: entry j has the symbol j + 1.": (" + 1", ""),
             "A pruned weight must get the symbol 0.": ("where(weight != 0", "where(weight == weight"),
         },
+        seen_as=_shared_seen,
     ),
     Task(
         "rebuild",

@@ -59,8 +59,9 @@ def _wide() -> tuple[Tensor, float]:
 def _searches() -> Cases:
     sizes = torch.logspace(-1, 1, 32)[torch.randperm(32)]
     on_the_grid = torch.tensor([-3.0, 4, 1, 2]).repeat(8, 8)
-    ends = [(on_the_grid, torch.diag(sizes**2), 4), (on_the_grid / sizes, torch.diag(sizes**2), 4)]  # 0 and 1 win
-    return [*((torch.randn(8, 32), _hessian(32, spread), group) for spread in (0.3, 1, 2) for group in (4, 16)), *ends]
+    drawn = [(torch.randn(8, 32), _hessian(32, spread), group) for spread in (0.3, 1, 2) for group in (4, 16)]
+    # Each alpha wins once, because it alone puts these weights back on the grid.
+    return drawn + [(on_the_grid / sizes**alpha, torch.diag(sizes**2), 4) for alpha in (0, 0.2, 0.4, 0.6, 0.8, 1)]
 
 
 def _stored() -> Cases:
@@ -240,13 +241,15 @@ TASKS = (
                 "weight * scales, group)) / scales",
                 "weight / scales, group)) * scales",
             ),
+            "Try an alpha of 0 too, which is plain round-to-nearest.": ("(0, 0.2", "(0.2"),
+            "Try an alpha of 1 too.": ("0.8, 1)", "0.8)"),
             "That keeps the largest error.": ("min(", "max("),
             "Pass `group` on to `round_to_nearest`.": ("scales, group)", "scales)"),
         },
     ),
     Task(
         "pack",
-        cases=lambda: [(_levels(2, 8),), (_levels(3, 7),)],
+        cases=lambda: [(_levels(2, 8),), (_levels(3, 7),), (_levels(2, 3, 3),), (_levels(1),)],
         hint="In int64, shift each row of eight levels left by 0, 3, ..., 21 and sum. Byte k is (word >> 8 * k) & 255.",
         mistakes={
             "The first level belongs in the lowest bits.": ("torch.arange(8)", "torch.arange(8).flip(0)"),
@@ -261,7 +264,7 @@ TASKS = (
     ),
     Task(
         "unpack",
-        cases=lambda: [(solution.pack(_levels(*shape)), *shape) for shape in ((2, 8), (3, 7))],
+        cases=lambda: [(solution.pack(_levels(*shape)), *shape) for shape in ((2, 8), (3, 7), (1, 1))],
         hint="Join each three bytes into a word, in int64. Level k is (word >> 3 * k) & 7. Cut the padding off.",
         mistakes={
             "The first level is in the lowest bits.": ("torch.arange(8)", "torch.arange(8).flip(0)"),

@@ -26,21 +26,22 @@ def _grid() -> Grid:
     return 0.01 + 0.02 * torch.rand(()).item(), int(torch.randint(20, 200, ()))
 
 
-def _pair(stride: int = 1) -> tuple[nn.Conv2d, nn.BatchNorm2d]:
-    norm = as_if_trained(nn.BatchNorm2d(4, eps=0.05))
-    return nn.Conv2d(4, 4, 3, stride, 1, bias=False).eval(), norm
+def _pair(stride: int = 1, width: int = 4) -> tuple[nn.Conv2d, nn.BatchNorm2d]:
+    norm = as_if_trained(nn.BatchNorm2d(width, eps=0.05))
+    return nn.Conv2d(4, width, 3, stride, 1, bias=False).eval(), norm
 
 
 def _tensors_to_cover() -> Cases:
-    # Zero lies at 63.75 steps in the fourth, so that rounding and truncating differ.
+    # Zero lies at 63.75 steps between the ends, and at 191.25 between their negatives: one rounds up, and one down.
     ends = torch.tensor([-1.0, 3.0])
-    return [(torch.randn(50),), (torch.rand(9) + 1,), (-torch.rand(9) - 1,), (ends,), (torch.zeros(3),)]
+    return [(torch.randn(50),), (torch.rand(9) + 1,), (-torch.rand(9) - 1,), (ends,), (-ends,), (torch.zeros(3),)]
 
 
 def _filters() -> Cases:
     weight = torch.randn(4, 3, 3, 3) * torch.tensor([1, 0.1, 0, 3]).view(-1, 1, 1, 1)
     weight[0, 0, 0, 0] = -6
-    return [(weight,)]
+    below_the_floor = 1e-5 * torch.randn(2, 3, 3, 3) * torch.tensor([1, 0]).view(-1, 1, 1, 1)
+    return [(weight,), (below_the_floor,)]
 
 
 def _integer_layers() -> Cases:
@@ -60,7 +61,7 @@ def _sums() -> Cases:
     sums = torch.randint(-90_000, 90_000, (2, 3, 4, 3), dtype=torch.int32)
     halves = torch.arange(-6, 6, dtype=torch.int32).view(1, 1, 3, 4)
     return [
-        (sums, *fixed_point(0.001 + 0.002 * torch.rand(3)), _grid()[1]),
+        (sums, *fixed_point((1 + torch.rand(3)) * torch.tensor([0.001, 0.0005, 0.002])), _grid()[1]),
         (halves, *fixed_point(torch.tensor([0.5])), 100),
     ]
 
@@ -74,7 +75,13 @@ def _as_factors(step: Any, *_: Any) -> Any:
     seen = {key: _as_factors(value) for key, value in step.items()}
     if all(isinstance(seen.get(key), Tensor) and seen[key].dtype == torch.int64 for key in ("multiplier", "shift")):
         seen["multiplier / 2**shift"] = seen.pop("multiplier").double() / 2.0 ** seen.pop("shift").double()
-    return seen | {key: float(seen[key]) for key in ("a_times", "b_times") if isinstance(seen.get(key), int)}
+    return seen
+
+
+def _sums_to_prepare() -> Cases:
+    """In the last two, one multiplier rounds up and the other down."""
+    third, two_thirds = (0.01, 7), (0.02, 0)
+    return [(_grid(), _grid(), _grid()), (third, two_thirds, (0.03, 0)), (two_thirds, third, (0.03, 9))]
 
 
 def _calibrated() -> tuple[Any, dict[str, Grid]]:
@@ -151,6 +158,10 @@ TASKS = (
             "Each filter needs a scale of its own.": (".amax(dim=(1, 2, 3))", ".max().expand(len(weight))"),
             "The largest magnitude may be a negative weight's.": (".abs()", ""),
             "The largest magnitude must land on 127: int8 has no +128.": ("/ 127", "/ 128"),
+            "A filter of zeros gets a scale of 0. Clamp the largest magnitude to at least 1e-4.": (
+                ".clamp(min=1e-4)",
+                "",
+            ),
             "Converting to an integer cuts the fraction off. Round first.": (".round()", ""),
         },
         ties=True,
@@ -204,6 +215,10 @@ TASKS = (
                 "shift\n    return (levels + zero_point)",
                 "shift + zero_point\n    return levels",
             ),
+            "Each channel has a shift of its own. View it as (-1, 1, 1), as you do the multiplier.": (
+                "shift.view(-1, 1, 1)",
+                "shift",
+            ),
             "Dividing by 2**shift is a shift to the right: `>>`.": (">> shift", "<< shift"),
             "Values beyond 0 to 255 wrap around. Clamp before you convert.": (".clamp(0, 255)", ""),
             "Add the zero point before you clamp.": (
@@ -215,7 +230,8 @@ TASKS = (
     ),
     Task(
         "prepare_conv",
-        cases=lambda: [(*_pair(), _grid(), _grid()), (*_pair(2), (0.02, 0), _grid())],
+        # With fewer filters, a bias that is rounded the wrong way could pass for a tie.
+        cases=lambda: [(*_pair(), _grid(), _grid()), (*_pair(2, width=32), (0.02, 0), _grid())],
         hint="fold, then quantize_weights. The sums' scale is scales * the input's scale: the bias and factor need it.",
         mistakes={
             "The bias is added to the sums, so it needs their scale: the weight's times the input's.": (
@@ -223,6 +239,7 @@ TASKS = (
                 "bias / scales",
             ),
             "The factor is the sums' scale over the output's.": ("sum_scales / out_grid[0]", "sum_scales"),
+            "Converting the bias to an integer cuts the fraction off. Round first.": (".round()", ""),
             "The factor is upside down.": ("sum_scales / out_grid[0]", "out_grid[0] / sum_scales"),
             "The convolution's stride was lost.": ("conv.stride[0]", "1"),
         },
@@ -231,13 +248,13 @@ TASKS = (
     ),
     Task(
         "prepare_add",
-        cases=lambda: [(_grid(), _grid(), _grid()), (_grid(), (0.04, 0), (0.03, 0))],
+        cases=_sums_to_prepare,
         hint="Each input's multiplier is round(2**24 * its scale / the output's scale).",
         mistakes={
             "Divide by the output's scale.": (" / out_scale", ""),
             "The multipliers carry 24 bits after the point: scale them by 2**24.": ("2**24 * ", ""),
+            "Round the multipliers to the nearest integer: int() cuts the fraction off.": ("round(", "int("),
         },
-        seen_as=_as_factors,
     ),
     Task(
         "run_add",

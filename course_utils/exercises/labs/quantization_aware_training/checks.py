@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from course_utils.exercises.labs.images import as_if_trained, small_network
 from course_utils.exercises.labs.lab import Task
 from course_utils.exercises.labs.quantization_aware_training.solution import block_convolutions
+from course_utils.exercises.labs.watching import RuleBroken
 
 
 def _learnable(tensor: Tensor) -> Tensor:
@@ -32,25 +33,36 @@ def _quantizers() -> list[tuple[Any, ...]]:
 def _rows() -> list[tuple[Any, ...]]:
     signed = torch.randn(6, 300).double() * torch.arange(6).view(6, 1)
     signed[:, 0] = -1.7 * signed.abs().amax(dim=1)
+    narrowest_wins, widest_wins = torch.tensor([[1] + [0.05] * 599]), torch.tensor([[3] + [1.05] * 59])
     return [
         (signed[1:], -4, 3),
         (torch.randn(1, 500).double().square(), 0, 7),
         (signed, -2, 1),
         (torch.randint(-3, 4, (2, 60)) / 3, -4, 3),
+        (narrowest_wins, -2, 1),
+        (widest_wins, -4, 3),
     ]
+
+
+def _steps_seen(steps: Any, rows: Tensor, *_: Any) -> Any:
+    """Any tiny step suits a row of zeros, so long as it is not 0."""
+    if isinstance(steps, Tensor) and steps.shape == (len(rows),) and (steps[~rows.any(dim=1)] == 0).any():
+        raise RuleBroken("A row of zeros gets a step of 0. Clamp the largest magnitude to at least 1e-8.")
+    return steps
 
 
 def _with_steps(conv: Any, bits: int) -> Any:
     """Stands in for the notebook's own `QuantizedConv`."""
     conv.bits, conv.input_step = bits, nn.Parameter(0.1 + torch.rand(1) / 20)
-    conv.weight_step = nn.Parameter(conv.weight.detach().std() * (0.4 + torch.rand(len(conv.weight)) / 4))
+    spread = conv.weight.detach().std() / 2 ** max(bits - 3, 0)  # so that some weights are clipped at any bits
+    conv.weight_step = nn.Parameter(spread * (0.4 + torch.rand(len(conv.weight)) / 4))
     return conv
 
 
 def _layers() -> list[tuple[Any, ...]]:
-    convs = {3: nn.Conv2d(3, 3, 3, 2, 1, bias=False), 2: nn.Conv2d(2, 4, 3, 1, 1, bias=False)}
+    convs = {4: nn.Conv2d(3, 3, 3, 2, 1, bias=False), 2: nn.Conv2d(2, 4, 3, 1, 1, bias=False)}
     return [
-        (_with_steps(conv, bits).double(), _learnable(1.2 * torch.rand(2, conv.in_channels, 6, 6)))
+        (_with_steps(conv, bits).double(), _learnable(2.6 * torch.rand(2, conv.in_channels, 6, 6) - 0.3))
         for bits, conv in convs.items()
     ]
 
@@ -87,6 +99,12 @@ def _lessons() -> list[tuple[Any, ...]]:
     student: Any = _plain_network()
     student[0].input_step = nn.Parameter(torch.tensor([-1.0]))  # as if an update had pushed it below zero
     return [(student, _plain_network(), _batches(4, 3), 0.2)]
+
+
+def _student_seen(student: Any, _student: nn.Module, teacher: nn.Module, *_: Any) -> Any:
+    if any(parameter.grad is not None for parameter in teacher.parameters()):
+        raise RuleBroken("The teacher gets gradients too. Run it under `torch.no_grad()`.")
+    return student
 
 
 TASKS = (
@@ -151,7 +169,9 @@ TASKS = (
             ),
             "The largest magnitude can be that of a negative value.": ("rows.abs().amax", "rows.amax"),
             "Return a vector, with no second axis.": (".flatten()", ""),
+            "The last candidate is 20/20 of the widest step. `range` leaves out its upper end.": ("1, 21", "1, 20"),
         },
+        seen_as=_steps_seen,
     ),
     Task(
         "quantized_conv",
@@ -183,10 +203,11 @@ TASKS = (
             "A hook gets a tuple of the layer's arguments. Store the first.": ("arguments[0]", "arguments"),
         },
         seen_as=_inputs_seen,
+        without_gradients=True,
     ),
     Task(
         "convert",
-        cases=lambda: [(small_network().double(), torch.rand(4, 3, 8, 8).double(), bits) for bits in (3, 2)],
+        cases=lambda: [(small_network().double(), torch.rand(4, 3, 8, 8).double(), bits) for bits in (4, 2)],
         hint="The weight has a row for each filter, and the input is one long row. set_submodule puts a layer in.",
         mistakes={
             "The inputs' levels are unsigned.": ("0, 2 * half - 1", "-half, half - 1"),
@@ -248,6 +269,7 @@ TASKS = (
             "A step size fell below the floor.": ("step.data.clamp_(min=1e-4)", "pass"),
             "Return it in evaluation mode.": ("student.eval()", "student"),
         },
+        seen_as=_student_seen,
     ),
     Task(
         "export",
