@@ -1,48 +1,61 @@
 """The headless run: baseline, FastNAS, fine-tuning, distillation, int8, export and report."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from course_utils._system import user_path, writable_folder
+from course_utils._system import user_path
 from course_utils._system.devices import default_device
+from course_utils._system.errors import resource_failures_explained
+from course_utils._system.tensor_files import digest, read_tensors
 from course_utils.compression.budgets import flops_budget, in_millions
 from course_utils.compression.model_optimizer import require_usable_torchprofile
 from course_utils.data import ImageData
 from course_utils.data.sources import is_own_folder
 from course_utils.engine import run_folder
+from course_utils.engine.fingerprint import agrees_with_file
 from course_utils.engine.fitting import RECIPES, fitted_profile
 from course_utils.engine.images import Images
-from course_utils.engine.normalization import Normalization
+from course_utils.engine.normalization import Normalization, describe_normalization
+from course_utils.engine.original_checks import checked_start, require_better_than_chance
+from course_utils.engine.outputs import RECORD, Outputs
 from course_utils.engine.own_network import failures_explained
 from course_utils.engine.pruning_plan import PruningPlan, pruning_plan
-from course_utils.engine.report import heavy_loss, write_report
+from course_utils.engine.report import write_report
 from course_utils.engine.report_files import BASELINE, REPORT_FILES
-from course_utils.engine.starting_point import StartingPoint, original_accuracy, starting_point
-from course_utils.engine.steps import Engine, Step
-from course_utils.engine.techniques import MODELOPT_FILE, distilled, narrowed, quantized, searched, trained, unchanged
+from course_utils.engine.starting_point import StartingPoint, starting_point
+from course_utils.engine.steps import STATE_SUFFIX, Engine, Step, scores_as_recorded
+from course_utils.engine.techniques import MODELOPT_FILE, distilled, narrowed, pruned, quantized, trained, unchanged
 from course_utils.engine.weights import Weights
+from course_utils.layers.own import OwnNetwork
 from course_utils.lesson.scoreboard import Scoreboard
-from course_utils.measure import count_flops, layer_macs, weighted_layers
+from course_utils.measure import accuracy, count_flops, layer_macs, weighted_layers
 from course_utils.models import ResNet, VisionTransformer
+from course_utils.models.resnet import Normalize
 from course_utils.profiles import Profile, Settings, read_settings
-from course_utils.storage.checkpoints import SUFFIX
+from course_utils.storage import checkpoints
+from course_utils.storage.checkpoints import SUFFIX, Checkpoint, load_checkpoint
 from course_utils.storage.export import onnx_bytes
 from course_utils.storage.factories import Factory
 
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run. `board` scores each stage's ONNX file, and `notes` say what could not be done."""
+    """A finished run. `board` scores each stage's ONNX file, and `notes` say what could not be done.
+
+    If much accuracy was lost, overall or in one class, the last notes are warnings of that.
+    """
 
     folder: Path = field(repr=False)
     board: Scoreboard
     notes: tuple[str, ...]
 
 
+@resource_failures_explained()
 def compress(
     model: Factory | Path | nn.Module | None = None,
     data: ImageData | str | Path | None = None,
@@ -76,37 +89,101 @@ def compress(
     require_usable_torchprofile()
     if model is None and images is None and not is_own_folder(settings.data):
         flops_budget(flops, count_flops(ResNet()))
-    writable_folder(out or settings.home / "runs")
+    run_folder.prepare_folder(settings.home, out, settings.data if images is None else None)
 
     start = starting_point(Images(settings, images, image_size, classes), model, weights, factory, normalize)
+    start, normalization = _with_normalization(start, out)
     settings = replace(settings, profile=fitted_profile(settings.profile, start, effort, flip))
     plan = pruning_plan(start, flops, divisor, is_asked_for)
-    budget, divisor, notes = plan.budget, plan.divisor, plan.notes
     if not isinstance(start.model, ResNet | VisionTransformer):
         onnx_bytes(start.model, image_shape=start.data.image_shape)  # better refused now than after the last stage
-    identity = _identity(start, settings, _budget_as_first_counted(start, flops, budget), divisor)
-    folder = out or run_folder.default_folder(settings.home, identity)
+    identity = _identity(start, settings, _budget_as_first_counted(start, flops, plan.budget), plan.divisor)
+    added = run_folder.model_identity(start.model, start.data.image_shape)
+    identity |= added
+    is_same_model = cache(partial(_was_made_from, start))
+    folder = out or run_folder.default_folder(settings.home, identity, added, is_same_model)
+    if start.trained and not (folder / run_folder.MARKER).exists():
+        require_better_than_chance(start)
     steps = _steps(start, settings.profile, plan)
-    outputs = [*(f"{step.name}{SUFFIX}" for step in steps), MODELOPT_FILE, BASELINE, *REPORT_FILES]
+    stage_files = [f"{step.name}{suffix}" for step in steps for suffix in (SUFFIX, STATE_SUFFIX)]
+    results = [BASELINE, *REPORT_FILES]
+    model_name = _model_name(model, start)
 
-    with run_folder.claimed(folder, identity, outputs):
-        print(f"{start.data}\nprofile {settings.profile.name}, seed {settings.seed}, device {default_device()}")
-        print(*notes, original_accuracy(start) if start.trained else "The model needs training first.", sep="\n")
+    with run_folder.claimed(folder, identity, [*stage_files, MODELOPT_FILE, *results, RECORD], is_same_model):
+        will_prune = not (folder / f"pruned{SUFFIX}").exists()
+        Outputs(folder).require_unchanged([*results, MODELOPT_FILE] if will_prune else results)
+        print(f"{model_name} on {start.data}")
+        print(f"profile {settings.profile.name}, seed {settings.seed}, device {default_device()}")
+        print(*plan.notes, normalization, _original_accuracy(start), sep="\n")
         engine = Engine(folder, start.data, settings.profile, settings.seed, start.factory)
         with failures_explained(start.model):
             stages = engine.run(steps, start.model, start.recipe)
-        if (reached := count_flops(stages["pruned"].model, start.data.image_shape)) > budget and not plan.by_fastnas:
-            notes = [*notes, f"Pruning reached {in_millions(reached)} FLOPs, and not {in_millions(budget)}."]
-            print(notes[-1])
-        targets = {"flops_budget": round(budget), "channel_divisor": divisor}
-        board = write_report(engine, stages, targets, notes, start.framing)
-    for warning in heavy_loss(board):
-        print(warning)
-    return Run(folder, board, tuple(notes))
+        notes = [*plan.notes, *_stage_notes(stages, plan.budget)]
+        targets = {"flops_budget": round(plan.budget), "channel_divisor": plan.divisor}
+        report = write_report(
+            engine, stages, targets, notes, model_name=model_name, normalization=normalization, framing=start.framing
+        )
+    print(*notes[len(plan.notes) :], *report.file_notes, report.worst_class, *report.warnings, sep="\n")
+    return Run(folder, report.board, (*notes, *report.file_notes, *report.warnings))
+
+
+def _with_normalization(start: StartingPoint, out: Path | None) -> tuple[StartingPoint, str]:
+    """Return `start` with the normalisation that the run will use, and sentences that name it."""
+    notes: list[str] = []
+    if start.trained:
+        if out and _was_begun_with(start, out):  # its stages hold that normalisation, so there is no choice left
+            start = replace(start, guesses_normalization=False)
+        start, notes = checked_start(start)
+    layer = next((layer for layer in start.model.modules() if isinstance(layer, Normalize)), None)
+    if not notes and layer is not None:
+        notes = [f"The model's input is normalised with {describe_normalization(layer)}."]
+    return start, " ".join(notes)
+
+
+def _was_begun_with(start: StartingPoint, folder: Path) -> bool:
+    """Return whether the folder's baseline has the very weights and normalisation of `start`."""
+    baseline = folder / f"baseline{SUFFIX}"
+    if not (start.guesses_normalization and (folder / run_folder.MARKER).exists() and baseline.exists()):
+        return False
+    tensors, _ = read_tensors(baseline, checkpoints.KIND, checkpoints.FORMAT)
+    return digest(tensors) == digest(start.model.state_dict())
+
+
+def _was_made_from(start: StartingPoint, folder: Path) -> bool:
+    """Return whether today's factory rebuilds the network that release 1 or 2 ran in `folder`."""
+    if not (folder / f"baseline{SUFFIX}").exists():
+        return True
+    baseline = load_checkpoint(folder / f"baseline{SUFFIX}", factory=start.factory)
+    if (folder / BASELINE).exists():
+        return agrees_with_file(baseline.model, folder / BASELINE, start.data.image_shape)
+    return scores_as_recorded(baseline, start.data)
+
+
+def _model_name(model: object, start: StartingPoint) -> str:
+    """Return the name that the user knows the model by, without the folders of this computer."""
+    if isinstance(start.model, OwnNetwork):
+        return start.model.source
+    return start.name if model is None else Path(str(model)).name
+
+
+def _original_accuracy(start: StartingPoint) -> str:
+    if not start.trained:
+        return "The model needs training first."
+    validation = start.data.validation
+    score = accuracy(start.model, validation)
+    return f"Before any compression, the model scores {score:.2f}% on {len(validation):,} validation images."
+
+
+def _stage_notes(stages: Mapping[str, Checkpoint], budget: float) -> list[str]:
+    """Return what the stages noted. That is stored in their files, so a resumed run says the same."""
+    notes = [note for stage in stages.values() for note in stage.record.get("notes", ())]
+    if (reached := count_flops(stages["pruned"].model, stages["pruned"].image_shape)) > budget:
+        notes.append(f"Pruning reached {in_millions(reached)} FLOPs, and not {in_millions(budget)}.")
+    return notes
 
 
 def _steps(start: StartingPoint, profile: Profile, plan: PruningPlan) -> list[Step]:
-    pruning = Step("pruned", searched, {"flops": plan.budget, "divisor": plan.divisor})
+    pruning = Step("pruned", pruned, {"flops": plan.budget, "divisor": plan.divisor})
     if count_flops(start.model, start.data.image_shape) <= plan.budget:
         pruning = Step("pruned", unchanged)
     elif not plan.by_fastnas:

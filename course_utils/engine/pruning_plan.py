@@ -4,7 +4,7 @@ import warnings
 from dataclasses import dataclass, field
 
 from course_utils._system import CourseError
-from course_utils._system.errors import cause_of
+from course_utils._system.errors import cause_of, raise_if_out_of_resources
 from course_utils.compression import fastnas
 from course_utils.compression.budgets import flops_budget, in_millions
 from course_utils.engine.starting_point import StartingPoint
@@ -27,16 +27,26 @@ def pruning_plan(start: StartingPoint, flops: float | str, divisor: int | None, 
     model, data = start.model, start.data
     if isinstance(model, ResNet | VisionTransformer):
         return PruningPlan(*fastnas.plan(model, data, flops, divisor))
-    dense, finest = count_flops(model, data.image_shape), fastnas.divisors(divisor)[-1]
-    budget = flops_budget(flops, dense)
+    budget = flops_budget(flops, count_flops(model, data.image_shape))
     warnings.filterwarnings("ignore", r"\s*Found modules that cannot be traced")  # a note says so
     try:
-        untraced, smallest = fastnas.untraced_layers(model), fastnas.smallest_flops(model, data, finest)
+        return _fastnas_plan(start, budget, divisor, is_asked_for)
     except CourseError:
         raise
     except Exception as error:  # Model Optimizer on the user's network
-        note = f"FastNAS fails on this network ({cause_of(error)}), so channels are pruned as `shrink` prunes them."
-        return PruningPlan(budget, fastnas.DIVISORS[0], [note], by_fastnas=False)
+        raise_if_out_of_resources(error)
+        return PruningPlan(budget, fastnas.DIVISORS[0], [fastnas_failure(error)], by_fastnas=False)
+
+
+def fastnas_failure(error: Exception) -> str:
+    """Return the note that the other pruner takes over."""
+    return f"FastNAS fails on this network ({cause_of(error)}), so channels are pruned as `shrink` prunes them."
+
+
+def _fastnas_plan(start: StartingPoint, budget: float, divisor: int | None, is_asked_for: bool) -> PruningPlan:
+    model, data = start.model, start.data
+    dense, finest = count_flops(model, data.image_shape), fastnas.divisors(divisor)[-1]
+    untraced, smallest = fastnas.untraced_layers(model), fastnas.smallest_flops(model, data, finest)
     named = ", ".join(untraced[-_MOST_NAMED:])  # inner layers come last, and are the cause
     if len(untraced) > _MOST_NAMED:
         named += f" and {len(untraced) - _MOST_NAMED} more"

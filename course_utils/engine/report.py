@@ -2,18 +2,19 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from html import escape
-from pathlib import Path
 from typing import Any
 
-from course_utils._system import write_atomically
 from course_utils._system.environment import hardware, versions
+from course_utils._system.runtime import OnnxModel
 from course_utils.data._readers.image_files import CENTRAL_SQUARE, Framing
-from course_utils.engine.page import picture, write_page
-from course_utils.engine.report_files import BASELINE, FIGURES, MODEL, PAGE
+from course_utils.engine.losses import ClassScore, class_scores, heavy_class_loss, heavy_loss, largest_class_loss
+from course_utils.engine.outputs import Outputs
+from course_utils.engine.page import page_html, paragraphs, picture
+from course_utils.engine.report_files import BASELINE, FIGURES, MODEL, PAGE, TRIAL
 from course_utils.engine.steps import Engine
-from course_utils.engine.trial import INVITATION, write_trial
+from course_utils.engine.trial import INVITATION, trial_html
 from course_utils.lesson.scoreboard import Scoreboard, score_files
 from course_utils.lesson.tables import Table
 from course_utils.measure import weighted_layers
@@ -25,30 +26,59 @@ FORMAT = 1
 _TARGETS = {"flops_budget": "FLOPs at most", "channel_divisor": "channels in multiples of"}
 
 
+class _StageBoard(Scoreboard):
+    """A scoreboard whose table shows which rows are the files that were kept."""
+
+    def table(self, *, costs: bool = True) -> Table:
+        table = super().table(costs=costs)
+        files = {0: BASELINE, len(table.rows) - 1: MODEL}
+        rows = [
+            (f"{name} ({files[index]})" if index in files else name, *cells)
+            for index, (name, *cells) in enumerate(table.rows)
+        ]
+        return replace(table, rows=rows)
+
+
+@dataclass(frozen=True)
+class Report:
+    """What the console shows of a report. `file_notes` tell of files that were moved aside."""
+
+    board: Scoreboard
+    worst_class: str
+    warnings: list[str]
+    file_notes: list[str]
+
+
 def write_report(
     engine: Engine,
     stages: Mapping[str, Checkpoint],
     targets: Mapping[str, float],
     notes: Sequence[str],
+    *,
+    model_name: str,
+    normalization: str,
     framing: Framing = CENTRAL_SQUARE,
-) -> Scoreboard:
-    """Scores every stage as an ONNX file, and keeps the first and the last."""
-    data, folder, last = engine.data, engine.folder, list(stages)[-1]
+) -> Report:
+    """Score every stage as an ONNX file, and write the first, the last and the reports."""
+    data = engine.data
     models = {name: stage.model for name, stage in stages.items()}
     files = {name: onnx_bytes(model, data.classes, data.image_shape) for name, model in models.items()}
-    write_atomically(folder / BASELINE, next(iter(files.values())))
-    write_atomically(folder / MODEL, files[last])
-    write_trial(folder, {"Original": BASELINE, "Compressed": MODEL}, data.classes, data.image_shape, framing)
+    first, last = (list(files.values())[index] for index in (0, -1))
     seconds = {name: stage.record["seconds"] for name, stage in stages.items()}
-    board = score_files({**files, last: folder / MODEL}, models, data, seconds, batch_size=1)
+    board = _StageBoard(**vars(score_files(files, models, data, seconds, batch_size=1)))
+    classes = class_scores(OnnxModel(first), OnnxModel(last), data)
+    warnings = [*heavy_loss(board), *heavy_class_loss(classes)]
     report = {
         "format": FORMAT,
+        "model": model_name,
         "dataset": data.name,
+        "warnings": warnings,
         "profile": engine.profile.name,
         "seed": engine.seed,
         **targets,
         "classes": data.classes,
         "image_shape": data.image_shape,
+        "normalization": normalization,
         "notes": notes,
         "test_images": board.test_images,
         "method": board.method,
@@ -58,63 +88,83 @@ def write_report(
             asdict(score) | {key: stages[score.name].record[key] for key in ("validation_accuracy", "images_seen")}
             for score in board.scores
         ],
+        "class_scores": [asdict(score) for score in classes],
     }
-    write_atomically(folder / FIGURES, f"{json.dumps(report, indent=2)}\n".encode())
-    _write_page(folder / PAGE, report, targets, board, stages)
-    return board
+    trial = trial_html({"Original": BASELINE, "Compressed": MODEL}, data.classes, data.image_shape, framing)
+    contents = {
+        BASELINE: first,
+        MODEL: last,
+        TRIAL: trial.encode(),
+        FIGURES: f"{json.dumps(report, indent=2)}\n".encode(),
+        PAGE: _page(report, targets, board, stages, classes).encode(),
+    }
+    outputs = Outputs(engine.folder)
+    outputs.require_unchanged(contents)  # all of them first, so that a report never describes another model.onnx
+    for name, content in contents.items():
+        outputs.write(name, content)
+    return Report(board, largest_class_loss(classes), warnings, outputs.notes)
 
 
-def _write_page(
-    path: Path,
+def _page(
     report: Mapping[str, Any],
     targets: Mapping[str, float],
     board: Scoreboard,
     stages: Mapping[str, Checkpoint],
-) -> None:
+    classes: Sequence[ClassScore],
+) -> str:
     first, last = board.scores[0], board.scores[-1]
-    summary = (
+    result = (
         f"model.onnx scores {last.test_accuracy:.2f}% on the test set, against the baseline's "
         f"{first.test_accuracy:.2f}%. It has {last.flops / first.flops:.0%} of the baseline's FLOPs and "
         f"{last.bytes / first.bytes:.0%} of its bytes, and takes {last.latency_ms / first.latency_ms:.0%} of its time. "
+        f"{largest_class_loss(classes)}"
+    )
+    summary, *opening = *report["warnings"], result, *report["notes"]
+    caveat = (
         "This is one seed, and the baseline had none of the extra training, so not every gap is due to compression."
     )
+    shape = " × ".join(map(str, report["image_shape"]))
+    input_format = f"The files take RGB images of {shape}, with values in [0, 1]. Do not normalise them yourself."
     facts = {
+        "model": report["model"],
         "profile": report["profile"],
         "seed": report["seed"],
         **{_TARGETS.get(name, name): f"{value:,}" for name, value in targets.items()},
-        "input": " × ".join(map(str, report["image_shape"])) + ", RGB in [0, 1]",
         "hardware": report["hardware"],
         **report["versions"],
     }
+    settings = Table(f"The settings of this run on {board.dataset}", ("setting", "value"), list(facts.items()))
+    widths = _widths(stages)
     sections = (
-        picture(*scores_png(board)),
-        board._repr_html_(),
-        *(f"<p>{escape(note)}</p>" for note in report["notes"]),
+        paragraphs(opening),
+        _heading("The stages") + picture(*scores_png(board)) + board._repr_html_() + paragraphs([caveat]),
+        _heading("The classes") + _class_table(classes)._repr_html_(),
+        _heading("The input") + paragraphs([input_format, report["normalization"]]),
         INVITATION,
-        _widths(board.dataset, stages)._repr_html_(),
-        Table(
-            "The classes", ("class", "logit"), [(name, at) for at, name in enumerate(report["classes"])]
-        )._repr_html_(),
-        Table(f"How this run on {board.dataset} was made", ("setting", "value"), list(facts.items()))._repr_html_(),
+        _heading("What was pruned") + widths._repr_html_() if widths.rows else "",
+        _heading("How it was made") + settings._repr_html_(),
     )
-    write_page(path, f"Compression report: {board.dataset}", " ".join([summary, *heavy_loss(board)]), sections)
+    return page_html(f"Compression report: {report['model']} on {board.dataset}", summary, sections)
 
 
-def heavy_loss(board: Scoreboard) -> list[str]:
-    """A warning, if the last stage is much worse than the first."""
-    lost = round(board.scores[0].test_accuracy - board.scores[-1].test_accuracy, 2)
-    warning = (
-        f"WARNING: the result lost {lost:.2f} points of test accuracy. `run` follows a fixed recipe, whatever that "
-        "costs. To set a limit on the loss, use `shrink --max-drop 1` on this run's baseline.safetensors."
-    )
-    return [warning] if lost > 2 else []
+def _heading(text: str) -> str:
+    return f"<h2>{escape(text)}</h2>"
 
 
-def _widths(dataset: str, stages: Mapping[str, Checkpoint]) -> Table:
+def _class_table(classes: Sequence[ClassScore]) -> Table:
+    def percent(right: int, images: int) -> str:
+        return f"{right / images:.1%}" if images else ""
+
+    rows = [
+        (score.name, logit, score.images, percent(score.before, score.images), percent(score.after, score.images))
+        for logit, score in enumerate(classes)
+    ]
+    return Table("Each class's test accuracy", ("class", "logit", "test images", BASELINE, MODEL), rows)
+
+
+def _widths(stages: Mapping[str, Checkpoint]) -> Table:
     first, last = (list(stages.values())[at].model for at in (0, -1))
     after = {name.removeprefix("steps."): len(layer.weight) for name, layer in weighted_layers(last).items()}
     widths = [(name, len(layer.weight), after.get(name)) for name, layer in weighted_layers(first).items()]
     narrowed = [row for row in widths if row[2] not in (row[1], None)]
-    return Table(
-        f"Output channels of the layers that were narrowed ({dataset})", ("layer", "before", "after"), narrowed
-    )
+    return Table("Output channels of the layers that were narrowed", ("layer", "before", "after"), narrowed)

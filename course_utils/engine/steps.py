@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from course_utils._system import CourseError
+from course_utils._system.tensor_files import digest
 from course_utils.data import ImageData
 from course_utils.lesson.scoreboard import duration
 from course_utils.measure import accuracy
@@ -17,6 +18,8 @@ from course_utils.profiles import Profile
 from course_utils.recipes import Recipe
 from course_utils.storage.checkpoints import SUFFIX, Checkpoint, load_checkpoint, save_checkpoint
 from course_utils.storage.factories import Factory
+
+STATE_SUFFIX = ".state"
 
 
 @dataclass(frozen=True)
@@ -69,12 +72,19 @@ class Engine:
         """Each step starts from what the file before it holds, so a resumed run equals an unbroken one."""
         self._require_unbroken_chain(steps)
         done: dict[str, Checkpoint] = {}
+        replaced: set[str] = set()
         for step in steps:
-            resume_file = self.resume_file(step.name) if self.resume_file else self.folder / f"{step.name}.state"
+            resume_file = self.resume_file(step.name) if self.resume_file else self.folder / (step.name + STATE_SUFFIX)
             if not self._path(step).exists():
                 self.say(f"{step.name}: {'resuming' if resume_file.exists() else 'starting'}")
                 self._make(step, Job(model, recipe, dict(done), self.data, self.profile, self.seed, resume_file))
-            done[step.name] = result = load_checkpoint(self._path(step), self.data.name, factory=self.factory)
+            result = load_checkpoint(self._path(step), self.data.name, factory=self.factory)
+            if self._is_as_written(step, result):
+                self._require_made_from(step, result, done, replaced)
+            else:
+                result = self._adopted(step, result)
+                replaced.add(step.name)
+            done[step.name] = result
             resume_file.unlink(missing_ok=True)
             model, recipe, record = result.model, result.recipe, result.record
             score, seconds = record["validation_accuracy"], record["seconds"]
@@ -89,7 +99,38 @@ class Engine:
         made = step.technique(job, **step.settings)
         record = {"seconds": time.perf_counter() - started, "images_seen": 0, **made.record}
         record |= {"validation_accuracy": accuracy(made.model, self.data.validation), **self.figures(made.model)}
+        record["sha256"] = digest(made.model.state_dict())
+        record["made_from"] = {name: stage.sha256 for name, stage in job.earlier.items()}
         save_checkpoint(made.model, self._path(step), self.data, recipe=made.recipe, record=record)
+
+    def _is_as_written(self, step: Step, stage: Checkpoint) -> bool:
+        """Return whether the file is still the one that a step wrote, and not one that the user saved over it."""
+        if (stage.classes, stage.image_shape) != (tuple(self.data.classes), tuple(self.data.image_shape)):
+            raise CourseError(
+                f"{self._path(step)} is for other classes or another image size than this run.\n"
+                "Put the run's own file back, or move this one and the later stages away so that they are made again."
+            )
+        if "sha256" in stage.record:
+            return bool(stage.record["sha256"] == stage.sha256)
+        return scores_as_recorded(stage, self.data)  # releases 1 and 2 recorded no hash
+
+    def _adopted(self, step: Step, stage: Checkpoint) -> Checkpoint:
+        """Return the user's own checkpoint with a record that is true of it."""
+        note = f"{self._path(step).name} was changed after the run wrote it. The run goes on from it as it is now."
+        score = accuracy(stage.model, self.data.validation)
+        return replace(stage, record={"seconds": 0.0, "images_seen": 0, "validation_accuracy": score, "notes": [note]})
+
+    def _require_made_from(
+        self, step: Step, stage: Checkpoint, earlier: Mapping[str, Checkpoint], replaced: set[str]
+    ) -> None:
+        sources = stage.record.get("made_from", {})
+        for name, checkpoint in earlier.items():
+            if sources[name] != checkpoint.sha256 if name in sources else name in replaced:
+                raise CourseError(
+                    f"{self._path(step)} was made from another {name}{SUFFIX} than the one that is there now.\n"
+                    f"Put the old one back, or move {self._path(step).name} and the later stages away so that they "
+                    "are made again."
+                )
 
     def _require_unbroken_chain(self, steps: Sequence[Step]) -> None:
         """A step that is made again may come out differently, and then is not what the later ones were made from."""
@@ -99,3 +140,11 @@ class Engine:
                     f"{self.folder} lacks {earlier.name}, from which its {later.name} was made.\n"
                     "Put it back, or move the later stages away too so that they are made again."
                 )
+
+
+def scores_as_recorded(stage: Checkpoint, data: ImageData) -> bool:
+    """Return whether a stage has a step's record, and still has the validation accuracy that is noted there."""
+    if not {"seconds", "images_seen", "validation_accuracy"} <= stage.record.keys():
+        return False
+    tolerance = 0.5 + 100 / len(data.validation)  # another processor can tip a few ties
+    return bool(abs(accuracy(stage.model, data.validation) - stage.record["validation_accuracy"]) <= tolerance)

@@ -1,17 +1,25 @@
 """The course's techniques, in the form that a step takes. The reference checkpoints are made by them too."""
 
+import copy
 import io
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
-from course_utils._system import write_atomically
-from course_utils._system.devices import default_device
+import torch
+from torch import Tensor, nn
+
+from course_utils._system import CourseError
+from course_utils._system.devices import default_device, seeded, views_may_copy
+from course_utils._system.errors import cause_of, raise_if_out_of_resources
 from course_utils.compression import fastnas
 from course_utils.compression.distillation import distill
 from course_utils.compression.quantization import to_int8
+from course_utils.engine.outputs import Outputs
+from course_utils.engine.pruning_plan import fastnas_failure
 from course_utils.engine.shrinking.levers import CHANNELS, sample_batches
 from course_utils.engine.shrinking.ranking import Cutter, Depth
 from course_utils.engine.steps import Job, Made
+from course_utils.layers import sizes
 from course_utils.layers.changes import recorded
 from course_utils.measure import count_flops
 from course_utils.recipes import Recipe
@@ -29,6 +37,18 @@ def trained(job: Job, recipe: Recipe) -> Made:
     return _made(result, recipe, job)
 
 
+def pruned(job: Job, flops: float, divisor: int) -> Made:
+    """Prune with FastNAS. Where that fails on a sound network, prune by least squares, and note it."""
+    _training_logits(job.model, job)  # what fails here is the network's own fault
+    try:
+        return searched(job, flops, divisor)
+    except Exception as error:  # Model Optimizer on the user's network
+        _raise_if_not_the_pruners(error)
+        note = fastnas_failure(error)
+    made = narrowed(job, flops)
+    return replace(made, record={"notes": [note, *made.record.get("notes", ())]})
+
+
 def searched(job: Job, flops: float, divisor: int) -> Made:
     """Prune, keep the subnet in Model Optimizer's own format, and go on with what that file restores."""
     subnet = fastnas.prune(
@@ -41,21 +61,57 @@ def searched(job: Job, flops: float, divisor: int) -> Made:
     )
     import modelopt.torch.opt as mto
 
-    saved, path = io.BytesIO(), job.resume_file.with_name(MODELOPT_FILE)
+    saved = io.BytesIO()
     mto.save(subnet, saved)
-    write_atomically(path, saved.getvalue())
     with fastnas.quietly():
-        restored = mto.restore(fastnas.plain_copy(job.model), path)
-    return Made(recorded("resize", job.model, restored).to(default_device()).eval())
+        restored = mto.restore(fastnas.plain_copy(job.model), io.BytesIO(saved.getvalue()))
+    model = recorded("resize", job.model, restored).to(default_device()).eval()
+    _require_usable(model, job)
+    outputs = Outputs(job.resume_file.parent)
+    outputs.write(MODELOPT_FILE, saved.getvalue())
+    return Made(model, record={"notes": outputs.notes})
 
 
 def narrowed(job: Job, flops: float) -> Made:
-    """Prune by least squares, as near to the budget as multiples of 16 allow."""
-    share = flops / count_flops(job.model, job.data.image_shape)
+    """Prune by least squares, as near to the budget as multiples of 16 allow. If that fails too, prune nothing."""
+    _training_logits(job.model, job)
+    fraction = flops / count_flops(job.model, job.data.image_shape)
     cutter = Cutter(lambda call: call.weights * math.prod(call.output_size), (CHANNELS,))
-    return Made(
-        cutter.cut(job.model.to(default_device()), sample_batches(job.data.train, 32), Depth(share, share), math.inf)
-    )
+    batches = sample_batches(job.data.train, 32)
+    try:
+        model = cutter.cut(job.model.to(default_device()), batches, Depth(fraction, fraction), math.inf)
+        _require_usable(model, job)
+    except Exception as error:  # Torch-Pruning on the user's network
+        _raise_if_not_the_pruners(error)
+        note = f"Pruning as `shrink` does fails too ({cause_of(error)}), so the later stages get the whole network."
+        return Made(job.model, job.recipe, {"notes": [note]})
+    return Made(model)
+
+
+def _raise_if_not_the_pruners(error: Exception) -> None:
+    """Raise a failure of the machine, which must not be stored as a property of the network."""
+    raise_if_out_of_resources(error)
+    if any(isinstance(cause, OSError) and cause.errno for cause in (error, error.__cause__)):
+        raise error
+
+
+def _require_usable(subnet: nn.Module, job: Job) -> None:
+    """Raise now if a later stage would fail on `subnet`, where the failure would be blamed on the user's network."""
+    reopened = copy.deepcopy(job.model)
+    sizes.resize(reopened, sizes.describe(subnet))  # as a checkpoint is opened
+    reopened.load_state_dict(subnet.state_dict())
+    logits = _training_logits(reopened, job)
+    if logits.shape[1] != len(job.data.classes):
+        raise CourseError(f"it leaves {logits.shape[1]} of the {len(job.data.classes)} logits")
+
+
+def _training_logits(model: nn.Module, job: Job) -> Tensor:
+    """Return the logits of a copy of `model` in training mode, for two images."""
+    model = copy.deepcopy(model).to(default_device()).train()
+    images = next(job.data.train.batches(2))[0].to(default_device())
+    with torch.no_grad(), seeded(device=default_device()), views_may_copy():
+        logits: Tensor = model(images)
+    return logits
 
 
 def distilled(job: Job, teacher: str, recipe: Recipe) -> Made:

@@ -98,7 +98,8 @@ def test_a_plain_network_goes_from_a_file_and_a_folder_to_an_export_that_knows_i
     assert "other settings" in capsys.readouterr().err
 
 
-def test_what_cannot_be_traced_is_named_and_the_other_stages_still_run(capsys):
+def test_what_cannot_be_traced_is_named_and_the_other_stages_still_run(capsys, monkeypatch):
+    monkeypatch.setattr("course_utils.engine.pipeline.require_better_than_chance", lambda _: None)
     data, network = load_data("my photos"), build("nets.py:Choosy", 3)
     result = compress(network, data, normalize="half")
     assert "cannot trace network (Choosy)" in result.notes[0]
@@ -127,13 +128,14 @@ def test_torchvisions_networks_go_through_every_stage(name, monkeypatch):
     monkeypatch.setattr(batchnorm, "CALIBRATION_BATCHES", 2)  # the search would repeat all 50 some hundreds of times
     result = compress(name, "my photos", image_size=32, flops="80%", divisor=32, effort=0.05)
     first, last = result.board["baseline"], result.board["int8"]
-    assert last.flops <= 0.8 * first.flops and last.bytes < 0.33 * first.bytes and not result.notes
+    assert last.flops <= 0.8 * first.flops and last.bytes < 0.33 * first.bytes
+    assert all(note.startswith("WARNING") for note in result.notes)
     restored = load_checkpoint(result.folder / "int8.safetensors", factory=name if callable(name) else None).model
     assert measure.count_flops(restored) == last.flops
     assert OnnxModel(result.folder / "model.onnx")(torch.rand(5, 3, 32, 32)).shape == (5, 3)
 
 
-def test_a_normalisation_that_does_not_suit_the_weights_is_pointed_out(monkeypatch, capsys):
+def test_the_normalisation_that_suits_the_weights_is_chosen_and_named(monkeypatch, capsys):
     network = build("nets.py:vgg", 3)
     for parameter in network.parameters():
         parameter.data.fill_(1 / parameter[0].numel() if parameter.ndim > 1 else 0)
@@ -142,7 +144,8 @@ def test_a_normalisation_that_does_not_suit_the_weights_is_pointed_out(monkeypat
     torch.save(network.state_dict(), "weights.pth")
     monkeypatch.setattr("course_utils.engine.steps.Engine.run", exit_early)
     assert run("--model", "nets.py:vgg", "--weights", "weights.pth") == 1
-    assert "With --normalize none it scores about 100%" in capsys.readouterr().out
+    console = capsys.readouterr().out
+    assert "The files use `none`" in console and "the model scores 100.00%" in console
 
 
 def exit_early(*_):

@@ -17,7 +17,7 @@ from course_utils.cli import main
 from course_utils.compression import batchnorm
 from course_utils.data import load_data
 from course_utils.engine import techniques
-from course_utils.engine.report import heavy_loss
+from course_utils.engine.losses import heavy_loss
 from course_utils.profiles import PROFILES
 from tests.helpers import same_weights
 
@@ -68,6 +68,7 @@ def test_the_report_describes_the_files(finished):
         "baseline.onnx",
         "try.html",
         "run.json",
+        "written.json",
     }
 
 
@@ -75,6 +76,11 @@ def test_the_report_describes_the_files(finished):
 def test_a_loss_of_more_than_two_points_is_warned_of(accuracy, warnings):
     board = SimpleNamespace(scores=[SimpleNamespace(test_accuracy=each) for each in (90.0, 10.0, accuracy)])
     assert [("lost 2.01 points" in line, "shrink" in line) for line in heavy_loss(board)] == [(True, True)] * warnings
+
+
+def test_the_report_names_the_model_and_its_normalisation(finished):
+    report = json.loads((finished / "report.json").read_text())
+    assert report["model"] == "resnet20" and "is normalised with" in report["normalization"]
 
 
 def test_the_page_is_self_contained(finished):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from course_utils import OnnxModel, Recipe, measure
+from course_utils import CourseError, OnnxModel, Recipe, load_checkpoint, measure, save_checkpoint
 from course_utils.compression import low_rank
 from course_utils.engine.report import write_report
 from course_utils.engine.steps import Engine, Made, Step
@@ -44,7 +44,7 @@ def test_another_list_resumes_and_gets_its_report(shapes, small_resnet, tmp_path
     ]
     assert same_weights(stages["integers"].model, unbroken.run(STEPS, small_resnet)["integers"].model)
 
-    board = write_report(engine, stages, {"rank": 2}, ["a note"])
+    board = write_report(engine, stages, {"rank": 2}, ["a note"], model_name="it", normalization="").board
     report = json.loads((engine.folder / "report.json").read_bytes())
     assert [(stage["name"], stage["images_seen"]) for stage in report["stages"]] == [
         ("original", 0),
@@ -54,3 +54,30 @@ def test_another_list_resumes_and_gets_its_report(shapes, small_resnet, tmp_path
     ]
     assert (report["rank"], report["notes"]) == (2, ["a note"]) and board["integers"].flops < board["original"].flops
     assert measure.accuracy(OnnxModel(engine.folder / "model.onnx"), shapes.test) == board["integers"].test_accuracy
+
+
+COPIES = [Step(name, unchanged) for name in ("first", "second", "third")]
+
+
+@pytest.mark.parametrize("keeps_record", [False, True])
+@pytest.mark.parametrize("has_hashes", [False, True], ids=["release 2", "today"])
+def test_a_retrained_stage_is_not_mixed_with_later_ones(has_hashes, keeps_record, shapes, tmp_path):
+    engine, model = Engine(tmp_path, shapes, PROFILES["smoke"], seed=1), load_checkpoint("baseline", "shapes").model
+    stages = engine.run(COPIES, model)
+    for name, stage in {} if has_hashes else stages.items():
+        del stage.record["sha256"], stage.record["made_from"]
+        save_checkpoint(stage.model, tmp_path / f"{name}.safetensors", shapes, record=stage.record)
+    assert not any("notes" in stage.record for stage in engine.run(COPIES, model).values())
+
+    mine = stages["second"].model
+    mine.linear.weight.data.neg_()
+    record = stages["second"].record if keeps_record else None
+    save_checkpoint(mine, tmp_path / "second.safetensors", shapes, record=record)
+    with pytest.raises(CourseError, match=r"third\.safetensors was made from another second\.safetensors"):
+        engine.run(COPIES, model)
+
+    (tmp_path / "third.safetensors").unlink()
+    for _ in range(2):
+        _, second, third = engine.run(COPIES, model).values()
+        assert same_weights(third.model, mine) and "second.safetensors was changed" in second.record["notes"][0]
+        assert second.record["validation_accuracy"] == measure.accuracy(mine, shapes.validation)
