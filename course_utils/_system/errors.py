@@ -60,6 +60,11 @@ def resource_failures_explained() -> Iterator[None]:
         raise
 
 
+def tells_of_resources(message: str) -> bool:
+    """Return whether an error's text is about a full disk or exhausted memory."""
+    return bool(_FULL_DISK.search(message) or _NO_MEMORY.search(message) or "MemoryError" in message)
+
+
 def _causes(error: BaseException | None) -> list[BaseException]:
     chain: list[BaseException] = []
     while error is not None and not any(error is seen for seen in chain):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from course_utils._system import CourseError
+from course_utils.data._readers.image_files import Framing
 from course_utils.data.augmentation import augment
 from course_utils.recipes import Recipe
 
@@ -56,6 +57,8 @@ class ImageData:
     test: Split
     normalization: tuple[tuple[float, ...], tuple[float, ...]] | None = field(default=None, kw_only=True)
     """The means and deviations that the user's loaders normalised with. The pixels here are without them."""
+    framing: Framing | None = field(default=None, kw_only=True)
+    """How the user's loaders resized and cropped."""
 
     @property
     def image_shape(self) -> tuple[int, ...]:

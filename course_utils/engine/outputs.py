@@ -7,7 +7,7 @@ import hashlib
 import json
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -41,6 +41,12 @@ class Outputs:
                     f"{self.folder / name} was changed after it was written, and this command would replace it.\n"
                     "Rename it or move it, and repeat the command."
                 )
+
+    def adopt(self, name: str, is_ours: Callable[[Path], bool]) -> None:
+        """Record a file that has no hash, if `is_ours` finds that an earlier release wrote it as it is."""
+        path = self.folder / name
+        if name not in self._hashes and path.exists() and is_ours(path):
+            self._record(name, [_hash(path)])
 
     def write(self, name: str, content: bytes) -> None:
         """Write a file whose name is fixed, such as the model or a report."""

@@ -1,6 +1,7 @@
 """Finding out what a user's network takes and gives, by running it."""
 
 import copy
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,8 +12,9 @@ from torch import Tensor, nn
 
 from course_utils._system import CourseError
 from course_utils._system.devices import device_of, seeded
-from course_utils._system.errors import cause_of
+from course_utils._system.errors import cause_of, raise_if_out_of_resources
 from course_utils.data import ImageData, Split
+from course_utils.data._readers.loaders import ONLY_CLASSIFIERS
 from course_utils.engine.normalization import Normalization
 from course_utils.layers.own import OwnNetwork
 from course_utils.measure import evaluating
@@ -30,14 +32,29 @@ def wrapped(network: nn.Module, source: str, normalization: Normalization, data:
         raise CourseError(f"{source} fails on images of {data.image_shape}: {cause_of(logits)}.\n{advice}")
     if not isinstance(logits, Tensor):
         raise CourseError(f"{source} returns a {type(logits).__name__}, and no logits.\n{_FORWARD}")
-    if logits.ndim != 2 or logits.shape[1] != (len(data.classes) or max(2, logits.shape[1])):
-        wanted = f"{data.name} has {len(data.classes) or 'at least 2'} classes"
-        raise CourseError(
-            f"{source} gives logits of shape {tuple(logits.shape[1:])}, but {wanted}.\n"
-            "Give its last layer that many outputs. A factory can take the argument num_classes."
-        )
+    _require_one_logit_for_each_class(tuple(logits.shape[1:]), source, data)
     own.classes, own.auxiliary = logits.shape[1], _has_training_outputs(own, data.image_shape)
     return own
+
+
+def _require_one_logit_for_each_class(shape: tuple[int, ...], source: str, data: ImageData) -> None:
+    if shape in ((), (1,)):
+        raise CourseError(
+            f"{source} gives a single number for each image, as in regression, or a single logit for two classes.\n"
+            f"{ONLY_CLASSIFIERS} For two classes, have it return torch.cat([0 * logit, logit], dim=1), "
+            "which gives the same answers."
+        )
+    if len(shape) > 1 and math.prod(shape[1:]) > 1:
+        raise CourseError(
+            f"{source} gives a map of the shape {shape} for each image, as in segmentation or detection.\n"
+            f"{ONLY_CLASSIFIERS} If yours is one, include its pooling and its classifier head."
+        )
+    if shape != (len(data.classes) or shape[0],):
+        fix = "Give its last layer that many outputs. A factory can take the argument num_classes."
+        if len(shape) > 1:
+            fix = "Flatten them, with logits.flatten(1)."
+        wanted = f"{data.name} has {len(data.classes)} classes" if data.classes else "one row is needed"
+        raise CourseError(f"{source} gives logits of shape {shape}, but {wanted}.\n{fix}")
 
 
 _FORWARD = "Have its forward pass take one batch, N x 3 x H x W or N x 1 x H x W, and return N rows of logits."
@@ -54,6 +71,7 @@ def _outcome(own: OwnNetwork, image_shape: tuple[int, ...]) -> object:
                 return output
             errors.append(CourseError(f"for 2 images its logits have the shape {tuple(output.shape)}"))  # x.view(-1, n)
         except Exception as error:  # the user's own code
+            raise_if_out_of_resources(error)
             errors.append(error)
     first = next((layer for layer in own.modules() if isinstance(layer, nn.Conv2d)), None)
     return errors[first is not None and first.in_channels == 1]
@@ -67,7 +85,8 @@ def _has_training_outputs(own: OwnNetwork, image_shape: tuple[int, ...]) -> bool
         network.training = True
         try:
             extended = network(images)
-        except Exception:  # an auxiliary head may need larger images, or labels
+        except Exception as error:  # an auxiliary head may need larger images, or labels
+            raise_if_out_of_resources(error)
             return True
     return type(extended) is not type(usual) or len(extended) != len(usual)
 
@@ -77,14 +96,15 @@ def failures_explained(model: nn.Module) -> Iterator[None]:
     """A network that runs as it is may still fail in training mode, or once it is traced."""
     try:
         yield
-    except (CourseError, OSError, torch.OutOfMemoryError):
+    except (CourseError, OSError):
         raise
     except Exception as error:  # the user's own code
+        raise_if_out_of_resources(error)
         if not isinstance(model, OwnNetwork):
             raise
         raise CourseError(
             f"{model.source} fails in this stage: {cause_of(error)}.\n"
-            "Mend its forward pass, or use `shrink`, which skips the steps that do not fit a network."
+            "Fix its forward pass, or use `shrink`, which skips the steps that do not fit a network."
         ) from error
 
 

@@ -161,7 +161,7 @@ def write_folders():
         patch.object(search, "_FASTNAS_SHARE", 0),
     ):
         shrink_images(STORED / "images_finished")
-        with interrupted(rounds, "distilled", 2), suppress(KeyboardInterrupt):
+        with interrupted(rounds, "distilled", 1), suppress(KeyboardInterrupt):
             shrink_images(STORED / "images_interrupted")
     shrink_text(STORED / "text_finished")
     with interrupted(TextSearch, "_try", 3), suppress(KeyboardInterrupt):

@@ -71,21 +71,31 @@ def test_a_finished_run_is_found_and_nothing_is_made_again(stored, capsys):
 
 def test_a_finished_image_search_gives_the_same_result_without_searching(stored, monkeypatch):
     home, folder = stored("images_finished")
-    before, files = read_json(folder / "report.json"), contents(folder, "model.*")
+    before, files = read_json(folder / "report.json"), contents(folder, "model.onnx")
     monkeypatch.delattr(search, "add_files")
     result = shrink_images(home)
-    assert result.folder == folder and result.met and contents(folder, "model.*") == files
+    assert result.folder == folder and result.met and contents(folder, "model.onnx") == files
     assert before.keys() <= result.report.keys() and before["chosen"].keys() <= result.report["chosen"].keys()
     assert result.report["chosen"]["number"] == before["chosen"]["number"] > 1
     assert result.report["checkpoint"] == "model.safetensors"
     assert read_json(folder / "earlier" / "report.json") == before
 
 
+def test_a_stored_checkpoint_that_the_user_trained_further_stays(stored):
+    home, folder = stored("images_finished")
+    checkpoint = load_checkpoint(folder / "model.safetensors", factory=FACTORY)
+    checkpoint.model.network[-1].bias.data += 1
+    save_checkpoint(checkpoint.model, folder / "model.safetensors", DATA, record=checkpoint.record)
+    trained = (folder / "model.safetensors").read_bytes()
+    assert shrink_images(home).report["checkpoint"] == "model-2.safetensors"
+    assert (folder / "model.safetensors").read_bytes() == trained
+
+
 def test_an_interrupted_image_search_goes_on(stored):
     home, folder = stored("images_interrupted")
     before = contents(folder / "candidates", "*.onnx")
     result = shrink_images(home)
-    assert result.folder == folder and result.met and len(before) == 2
+    assert result.folder == folder and result.met and len(before) == 1
     assert before.items() < contents(folder / "candidates", "*.onnx").items()
 
 

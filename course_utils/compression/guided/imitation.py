@@ -2,7 +2,7 @@
 
 The teacher answers each view once, so a large teacher does not slow every step. Both networks see the very same
 view (Beyer et al., 2022), and the student matches the features before the last layer too, which tell it far more
-about each image than a few logits do. Labels count too, where there are any.
+about each image than a few logits do. Labels count too, where there are any. Rare classes are shown more often.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +16,7 @@ from course_utils._system.devices import seeded
 from course_utils._system.hooks import watching
 from course_utils.compression.distillation import distillation_loss
 from course_utils.compression.guided.statistics import TEMPERATURE, channels_last, quickly
+from course_utils.data.class_balance import with_rare_classes_repeated
 from course_utils.data.splits import Split
 from course_utils.measure import evaluating, weighted_layers
 from course_utils.recipes import Recipe
@@ -27,7 +28,7 @@ Teacher = Callable[[Tensor], Tensor]
 _BATCH = 32
 _AS_IT_IS = torch.tensor([0.0, 0.0, 1.0, 1.0])
 _MOST_FEATURES, _FITTING_VIEWS = 256, 384
-_FEATURE_WEIGHT, _LABEL_WEIGHT = 4, 2
+_FEATURE_WEIGHT, _LABEL_WEIGHT, _OUTPUT_WEIGHT = 4, 2, 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,15 +88,17 @@ def _framed(images: Tensor, sources: Tensor, frames: Tensor) -> Tensor:
 
 
 def with_more_views(
-    views: Views | None, teacher: Teacher, split: Split, labelled: bool, numbers: range, seed: int
+    views: Views | None, teacher: Teacher, split: Split, labelled: bool, numbers: range, seed: int, flip: bool = True
 ) -> Views:
     """The lowest `numbers` are the images as they are. Of the later views, half are mixed with a second image."""
     count, images, first = len(numbers), split.images, torch.tensor(numbers)
+    order = with_rare_classes_repeated(split.labels)
     with seeded(hash((seed, numbers.start)) % 2**31):
-        sources = torch.stack([first % len(images), torch.randint(len(images), (count,))], dim=1)
+        sources = order[torch.stack([first % len(order), torch.randint(len(order), (count,))], dim=1)]
         zoom = 0.3 * (min(images.shape[2:]) >= 64)  # picking pixels would make a small image jagged
         stretch = 1 - zoom * (torch.rand(count, 2, 1) - 0.2 * torch.rand(count, 2, 2))
-        stretch[..., 1] *= torch.randint(2, (count, 2)) * 2 - 1
+        if flip:
+            stretch[..., 1] *= torch.randint(2, (count, 2)) * 2 - 1
         frames = torch.cat([(torch.rand(count, 2, 2) - 0.5) / 4, stretch], dim=2)
         blend = torch.rand(count) / 2 * (torch.rand(count) < 0.5)
     frames[first < len(images)], blend[first < len(images)] = _AS_IT_IS, 0
@@ -128,6 +131,17 @@ def pooled(features: Tensor, logits: Tensor) -> Tensor:
     return features if len(features) == len(logits) else logits
 
 
+def output_variances(outputs: Tensor) -> Tensor:
+    """Return the variance of each output over the images, as the scale of its error.
+
+    Probabilities get one scale for all, because that of a class that never occurs hardly varies.
+    """
+    variances = outputs.var(dim=0, correction=0)
+    are_probabilities = outputs.min() >= 0 and torch.allclose(outputs.sum(dim=1), torch.ones(()), atol=0.05)
+    floor = variances.mean() * (1 if are_probabilities else 1e-9)
+    return variances.clamp(min=float(floor) + 1e-30)
+
+
 class _Student(nn.Module):
     """`model`, with a linear map from its features to the teacher's principal components. That starts at its best."""
 
@@ -138,6 +152,8 @@ class _Student(nn.Module):
             self.classes = model(channels_last(sample.pixels(torch.arange(1)), model)).shape[1]
         theirs = views.tail(4096).targets[:, self.classes : -3]
         self.centre = nn.Buffer(theirs.mean(dim=0))
+        self.variances = nn.Buffer(output_variances(views.tail(4096).targets[:, : self.classes]))
+        self.has_labels = bool((views.targets[:, -3] >= 0).any())
         with seeded():
             _, values, directions = torch.svd_lowrank(theirs - self.centre, min(_MOST_FEATURES, *theirs.shape))
             self.basis = nn.Buffer(directions * len(theirs) ** 0.5 / values.norm().clamp(min=1e-6))
@@ -162,8 +178,11 @@ class _Student(nn.Module):
         with torch.autocast(images.device.type, enabled=False):
             matching = (self.projection(features) - self.components(targets)).square().sum(dim=1).mean()
         theirs = targets[:, : self.classes]
-        soft, hard = distillation_loss(logits, theirs, TEMPERATURE), _label_loss(logits, theirs, targets[:, -3:])
-        return soft + _FEATURE_WEIGHT * matching + _LABEL_WEIGHT * hard
+        loss = distillation_loss(logits, theirs, TEMPERATURE) + _FEATURE_WEIGHT * matching
+        if self.has_labels:
+            return loss + _LABEL_WEIGHT * _label_loss(logits, theirs, targets[:, -3:])
+        # Without labels the outputs themselves must stay close, and the softmax does not see a shift of them all.
+        return loss + _OUTPUT_WEIGHT * ((logits - theirs).square() / self.variances).mean()
 
 
 def _label_loss(logits: Tensor, teacher_logits: Tensor, truth: Tensor) -> Tensor:

@@ -2,30 +2,73 @@
 
 import math
 
-from course_utils.engine.shrinking.judging import Judge, Standing
-from course_utils.engine.shrinking.targets import in_bytes
+from course_utils.engine.shrinking.class_drops import CLASS_FACTOR, largest_certain_drop
+from course_utils.engine.shrinking.judging import MEAN, Judge, Standing
+from course_utils.engine.shrinking.targets import in_bytes, missed_targets
 from course_utils.engine.shrinking.wording import NO_TIME, NOTHING_TO_CUT, SEARCH, TOO_FEW_IMAGES, counted
 
 
-def answer(judge: Judge, best: Standing) -> str:
-    original, candidate, drop = (
-        judge.standing(judge.ledger.candidates[0]),
-        best.candidate,
-        judge.drop(best.candidate, "test"),
-    )
-    opening = "Done" if not judge.targets.are_set else "Targets met" if best.excess <= 1 else "Targets not met"
-    if candidate.number == 0:
-        reason = (
-            "which meets them as it is" if 0 < best.excess <= 1 else "since nothing better was found within the limit"
+def missed(judge: Judge, best: Standing) -> dict[str, str]:
+    """Return what `best` fails to meet, in words, by the name of the target. The limit is judged on the test set."""
+    failures = missed_targets(judge.targets, judge.time_original(), best.ms, best.candidate.bytes)
+    if over := _over_the_limit(judge, best):
+        return {"max_drop": over, **failures}
+    return failures
+
+
+def _over_the_limit(judge: Judge, best: Standing) -> str | None:
+    limit, candidate = judge.targets.max_drop, best.candidate
+    points = judge.drop(candidate, "test").points
+    if round(points, 6) > limit:
+        loss = (
+            f"the test loss of {points:.2f} points is" if judge.labelled else f"{points:.2f}% changed test answers are"
         )
-        return f"{opening}: model.onnx is the original ({best.ms:.3g} ms, {in_bytes(candidate.bytes)}), {reason}."
-    before, after = (judge.accuracy(each, "test") for each in (original.candidate, candidate))
-    change = f"loses {drop.points:.2f} points" if drop.points > 0 else "loses nothing"
-    loss = f"{change} on the test set ({before:.2f}% to {after:.2f}%)"
+        return f"{loss} over the limit of {limit:g}"
+    if not judge.labelled and (error := judge.output_error(candidate, "test")) > limit:
+        return f"the outputs' test error, {error:.2f}% of their variance, is over the limit of {limit:g}"
+    if largest_certain_drop(judge.class_drops(candidate, "test")) > CLASS_FACTOR * limit:
+        return f"the test loss of one class is over its limit of {CLASS_FACTOR * limit:g} points"
+    return None
+
+
+def answer(judge: Judge, best: Standing) -> str:
+    """Return the verdict, what model.onnx gains and loses, and the class that lost most."""
+    original, candidate = judge.standing(judge.ledger.candidates[0]), best.candidate
+    if failures := missed(judge, best):
+        verdict = "Targets not met" if judge.targets.are_set else "Limit not kept"
+        opening = f"{verdict}: {'; '.join(failures.values())}."
+    else:
+        opening = "Targets met:" if judge.targets.are_set else "Done:"
+    if candidate.number == 0:
+        meets = judge.targets.are_set and not failures
+        reason = "which meets them as it is" if meets else "since nothing better was found within the limit"
+        return f"{opening} model.onnx is the original ({best.ms:.3g} ms, {in_bytes(candidate.bytes)}), {reason}."
+    points = judge.drop(candidate, "test").points
+    if judge.labelled:
+        before, after = judge.accuracy(original.candidate, "test"), judge.accuracy(candidate, "test")
+        change = f"loses {points:.2f} points" if points > 0 else "loses no mean accuracy"
+        loss = f"{change} on the test set ({before:.2f}% to {after:.2f}%)."
+    else:
+        error = judge.output_error(candidate, "test")
+        loss = (
+            f"changes {points:.2f}% of the answers on the test images. "
+            f"The squared error of its outputs is {error:.2f}% of their variance."
+        )
     return (
-        f"{opening}: model.onnx is {times(original.ms / best.ms, 'faster', 'slower')} ({best.ms:.3g} ms) and "
+        f"{opening} model.onnx is {times(original.ms / best.ms, 'faster', 'slower')} ({best.ms:.3g} ms) and "
         f"{times(original.candidate.bytes / candidate.bytes, 'smaller', 'larger')} ({in_bytes(candidate.bytes)}), and "
-        f"{loss if judge.labelled else f'changes {drop.points:.2f}% of the answers on the test images'}."
+        f"{loss} {_worst_class(judge, best)}"
+    )
+
+
+def _worst_class(judge: Judge, best: Standing) -> str:
+    label, drop = max(judge.class_drops(best.candidate, "test").items(), key=lambda item: item[1].points)
+    if drop.points <= 0:
+        return "No class lost anything."
+    before = judge.class_accuracy(judge.ledger.candidates[0], label)
+    return (
+        f"The class that lost most is {judge.data.classes[label]!r}: from {before:.0f}% to "
+        f"{before - drop.points:.0f}%, on {counted(drop.images, 'test image')}."
     )
 
 
@@ -60,27 +103,35 @@ def certainty(judge: Judge, best: Standing) -> str:
     return f"{text}: that would take about {float(f'{needed:.1g}'):,.0f}." if needed > 1.5 * drop.images else f"{text}."
 
 
-def advice(judge: Judge, best: Standing) -> list[str]:
-    """Empty if there is nothing more to wish for."""
-    if best.excess <= 1 and (best.candidate.number or judge.targets.are_set):
-        return []
+def advice(judge: Judge, best: Standing, profile: str) -> list[str]:
+    """Return what would get further. It is empty if there is nothing more to wish for."""
     targets, tips = judge.targets, []
+    if _over_the_limit(judge, best):
+        return [
+            "The file was chosen on the validation images, where it kept the limit. For a safer one, ask again with "
+            "a lower --max-drop, or give more validation images that the original was not trained on."
+        ]
+    if best.excess <= 1 and (best.candidate.number or targets.are_set):
+        return []
     beyond = [each for each in judge.standings() if each.distance < 0.97 * best.distance]
     if rival := min(beyond, key=lambda each: (each.excess > 1, each.drop.points), default=None):
-        needed = judge.limit_needed(rival.candidate)
+        cause, needed = judge.binding_limit(rival.candidate)
         tips.append(
-            f"With --max-drop {math.ceil(10 * needed) / 10:g} you would get at least "
-            f"{rival.ms:.3g} ms and {in_bytes(rival.candidate.bytes)}."
+            f"With --max-drop {math.ceil(10 * needed) / 10:g} you would get "
+            f"{rival.ms:.3g} ms and {in_bytes(rival.candidate.bytes)}, or better."
+            + ("" if cause == MEAN else f" That candidate was rejected for {cause}.")
         )
     stop = judge.ledger.skipped.get(SEARCH, NO_TIME)
     if stop == TOO_FEW_IMAGES or (rival and rival.drop.points <= targets.max_drop):
         tips.append(
             "More validation images, or a higher --max-drop, would let it accept what it cannot tell from luck."
         )
-    if stop == NO_TIME:
+    if stop == NO_TIME and profile == "smoke":
+        tips.append("The profile `smoke` only tries the command out. For a real search, use --profile quick.")
+    elif stop == NO_TIME:
         tips.append(f"More time buys more cuts and distillation: ask again with --minutes {2 * targets.minutes:g}.")
     elif stop == NOTHING_TO_CUT:
         tips.append(f"{stop} It takes another architecture, or a faster machine.")
     elif stop != TOO_FEW_IMAGES:
-        tips.append(f"{stop} Mend that, and the search can go on.")
+        tips.append(f"{stop} Fix that, and the search can go on.")
     return tips

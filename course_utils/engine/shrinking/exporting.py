@@ -1,5 +1,7 @@
 """From a float network to candidates: its int8 file, with fragile layers left in float if they must be."""
 
+import shutil
+import tempfile
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -9,7 +11,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from course_utils._system.allocator import release_freed_memory
-from course_utils._system.errors import cause_of
+from course_utils._system.errors import OutOfResources, cause_of, raise_if_out_of_resources
 from course_utils.compression.distillation import distillation_loss
 from course_utils.engine.shrinking.judging import Judge
 from course_utils.engine.shrinking.ledger import Candidate
@@ -61,6 +63,8 @@ def add_files(model: nn.Module, draft: Candidate, judge: Judge, calibration: Seq
         )
         refusal = None if is_worth(ms) else f"It took {ms:.3g} ms here, against {plain_ms:.3g} ms in float."
     except Exception as error:  # the quantizer's and the runtime's errors share no narrower class
+        raise_if_not_the_models_fault(error)
+        _require_temporary_space(3 * len(plain))
         plain_ms, refusal = judge.timed([plain])[0], f"ONNX Runtime cannot quantize this graph ({cause_of(error)})."
     if refusal:
         ledger.skipped[INT8] = refusal
@@ -84,6 +88,22 @@ def add_files(model: nn.Module, draft: Candidate, judge: Judge, calibration: Seq
                 return
     if not is_original:
         add(plain, plain_ms, None)
+
+
+def raise_if_not_the_models_fault(error: Exception) -> None:
+    """Raise a failure of the memory or the disk. What a search records as skipped stays skipped in later calls."""
+    raise_if_out_of_resources(error)
+    if isinstance(error, OSError) or isinstance(error.__cause__, OSError):
+        raise error
+
+
+def _require_temporary_space(size: int) -> None:
+    """The quantizer works through temporary files, and reports one that was cut short as a damaged graph."""
+    folder = tempfile.gettempdir()
+    if shutil.disk_usage(folder).free < size:
+        raise OutOfResources(
+            f"The disk of the temporary folder {folder} is full.\nFree some space, or set TMPDIR to another folder."
+        )
 
 
 def _fragile_layers(layers: int, stretches: int, error_of: Callable[[set[int]], float]) -> set[int]:

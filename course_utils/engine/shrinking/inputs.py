@@ -1,7 +1,8 @@
 """What `shrink` takes beyond `run`: loaders, and images without labels. Its model must be trained."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,11 @@ from torch import Tensor, nn
 
 from course_utils._system import CourseError
 from course_utils.data import ImageData, from_loaders
-from course_utils.data._readers.loaders import from_unlabelled_loader
+from course_utils.data._readers.loaders import from_unlabelled_loaders
 from course_utils.engine.images import Images
 from course_utils.engine.normalization import Normalization, given_normalization
+from course_utils.engine.original_checks import affordable_images, checked_start, logits_for, require_better_than_chance
+from course_utils.engine.shrinking.output_kinds import require_class_scores
 from course_utils.engine.starting_point import StartingPoint, starting_point
 from course_utils.engine.weights import Weights
 from course_utils.layers.low_bit import refuse_rounded
@@ -53,7 +56,26 @@ def trained_start(
             "Without labels, nothing would show that the images are normalised as the network expects.\n"
             "Say how with --normalize: imagenet, half, none, data, or three means and three deviations."
         )
-    return start
+    if classes and not start.data.classes:
+        if len(classes) != len(start.labels):
+            raise CourseError(
+                f"{len(classes)} classes are named, but the model has {len(start.labels)} outputs.\n"
+                "Name one class for each output, in the model's order."
+            )
+        start = replace(start, labels=tuple(map(str, classes)))
+    return replace(start, framing=start.data.framing or start.framing)
+
+
+def checked_original(start: StartingPoint) -> tuple[StartingPoint, list[str]]:
+    """Refuse an original against which no loss can be measured. Returns it with notes for the user."""
+    if start.data.classes:
+        start, notes = checked_start(start)
+        require_better_than_chance(start)
+        return start, notes
+    outputs = logits_for(start.model, start.data.train.head(affordable_images(start)))
+    has_class_names = start.labels != tuple(map(str, range(len(start.labels))))
+    require_class_scores(outputs, getattr(start.model, "source", "the model"), has_class_names)
+    return start, []
 
 
 def _in_memory(data: Any, normalize: str | Normalization | None, classes: Sequence[str] | None) -> ImageData:
@@ -67,12 +89,12 @@ def _in_memory(data: Any, normalize: str | Normalization | None, classes: Sequen
             "Give a folder, a DataLoader, or a tuple of loaders: training, validation and test."
         )
     mean, std = given_normalization("none" if normalize in (None, "data") else normalize)
-    batches = iter(train)
-    first = [batch for _, batch in zip(range(1), batches, strict=False)]
-    names = classes or getattr(getattr(train, "dataset", None), "classes", None)
+    first = list(islice(train, 1))
+    if isinstance(train, Iterator):  # it can be read only once, so its first batch is put back
+        train = chain(first, train)
     if first and _is_batch(first[0]) and (isinstance(first[0], Tensor) or len(first[0]) == 1):
-        return from_unlabelled_loader(chain(first, batches, *filter(None, others)), mean, std)
-    return from_loaders(chain(first, batches), *others, classes=names, mean=mean, std=std)
+        return from_unlabelled_loaders([train, *(loader for loader in others if loader is not None)], mean, std)
+    return from_loaders(train, *others, classes=classes, mean=mean, std=std)
 
 
 def _is_batch(item: object) -> bool:

@@ -14,13 +14,24 @@ from course_utils._system.environment import hardware
 from course_utils._system.runtime import OnnxModel
 from course_utils._system.tensor_files import read_tensors, write_tensors
 from course_utils.compression.distillation import distillation_loss
+from course_utils.compression.guided.imitation import output_variances
 from course_utils.data import ImageData, Split
-from course_utils.engine.shrinking.drops import Drop, view
+from course_utils.engine.shrinking import class_drops
+from course_utils.engine.shrinking.drops import Drop, count_views, view
 from course_utils.engine.shrinking.ledger import Candidate, Ledger
 from course_utils.engine.shrinking.running import answers, race
 from course_utils.engine.shrinking.targets import Targets
 
 File = TypeVar("File")
+
+MEAN, ONE_CLASS, RARE_CLASSES, OUTPUTS = (
+    "its drop",
+    "the loss in one class",
+    "the loss in the rare classes",
+    "the error of its outputs",
+)
+"""What a candidate can be rejected for."""
+_RARE_IMAGES_IN_ALL_VIEWS = 200
 
 
 @dataclass(frozen=True)
@@ -69,6 +80,14 @@ class Judge:
     labelled: bool
     views: int = 1
     _logits: dict[tuple[int, str], Tensor] = field(default_factory=dict)
+    _limits: dict[int, dict[str, float]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # Taken now, because a slow network is later scored on the first validation images only.
+        self._rare = class_drops.rare_splits(self.data) if self.labelled else {}
+
+    def _split(self, name: str) -> Split:
+        return self._rare[name] if name in self._rare else getattr(self.data, name)
 
     @cached_property
     def latencies(self) -> dict[str, float]:
@@ -109,13 +128,15 @@ class Judge:
         """Views x images x classes. The test images have one view."""
         if (candidate.number, split) not in self._logits:
             views = range(self.views if split == "validation" else 1)
+            if split in self._rare:
+                views = range(count_views(len(self._rare[split]), _RARE_IMAGES_IN_ALL_VIEWS))
             self._logits[candidate.number, split] = torch.stack(
                 [self._answers(candidate, split, each) for each in views]
             )
         return self._logits[candidate.number, split]
 
     def _answers(self, candidate: Candidate, split: str, number: int) -> Tensor:
-        images, batch = getattr(self.data, split).images, self.targets.batch if candidate.is_dynamic else 2
+        images, batch = self._split(split).images, self.targets.batch if candidate.is_dynamic else 2
         path = self.ledger.logits(candidate, f"{split}{number}.batch{batch}")
         logits = read_tensors(path, "logits", 1)[0]["logits"] if path.exists() else torch.zeros(0)
         if len(logits) < len(images):  # a shorter budget may have looked at fewer
@@ -129,8 +150,7 @@ class Judge:
         return self.logits(candidate, split).argmax(dim=-1)
 
     def labels(self, split: str = "validation") -> Tensor:
-        part: Split = getattr(self.data, split)
-        return part.labels[None] if self.labelled else self.answers(self.ledger.candidates[0], split)
+        return self._split(split).labels[None] if self.labelled else self.answers(self.ledger.candidates[0], split)
 
     def accuracy(self, candidate: Candidate, split: str = "validation") -> float:
         """On the images as they are."""
@@ -141,10 +161,45 @@ class Judge:
         before, after = (self.answers(each, split) for each in (self.ledger.candidates[0], candidate))
         return Drop.between(before, after, self.labels(split))
 
-    def limit_needed(self, candidate: Candidate) -> float:
-        """The least `max_drop` that accepts it. Only a cut network is picked from many, and needs an allowance."""
+    def class_drops(self, candidate: Candidate, split: str = "validation") -> dict[int, Drop]:
+        before = self.answers(self.ledger.candidates[0], split)
+        return class_drops.drops_by_class(before, self.answers(candidate, split), self.labels(split))
+
+    def class_accuracy(self, candidate: Candidate, label: int) -> float:
+        """Return the percentage of a class's test images that the candidate gets right."""
+        answers = self.answers(candidate, "test")[self.labels("test") == label]
+        return 100 * float((answers == label).double().mean())
+
+    def output_error(self, candidate: Candidate, split: str = "validation") -> float:
+        """Return the outputs' squared difference from the original's, in percent of their variance over the images."""
+        original = self.logits(self.ledger.candidates[0], split).flatten(0, 1)
+        squared_errors = (self.logits(candidate, split).flatten(0, 1) - original).square().mean(dim=0)
+        variances = output_variances(self.logits(self.ledger.candidates[0]).flatten(0, 1))
+        return 100 * float((squared_errors / variances).mean().nan_to_num(1e6, 1e6))
+
+    def binding_limit(self, candidate: Candidate) -> tuple[str, float]:
+        """Return the least `max_drop` that accepts the candidate, after the name of the condition that asks for it."""
         drop = self.drop(candidate)
-        return drop.cautious(self.tried) if candidate.network else max(drop.points, drop.plain)
+        # Only a cut network is picked from many, and needs an allowance.
+        limits = {MEAN: drop.cautious(self.tried) if candidate.network else max(drop.points, drop.plain)}
+        if candidate.number not in self._limits:
+            self._limits[candidate.number] = self._other_limits(candidate)
+        return max((limits | self._limits[candidate.number]).items(), key=lambda item: item[1])
+
+    def _other_limits(self, candidate: Candidate) -> dict[str, float]:
+        original = self.ledger.candidates[0]
+        limits = {ONE_CLASS: class_drops.largest_certain_drop(self.class_drops(candidate)) / class_drops.CLASS_FACTOR}
+        if not self.labelled:
+            # Nothing shows that these outputs are classes. If they are quantities, the largest of them means nothing.
+            limits[OUTPUTS] = self.output_error(candidate)
+        if self._rare:
+            usual = class_drops.probability_drop(self.logits(original), self.logits(candidate), self.labels()[0])
+            points = max(
+                class_drops.rare_drop(self.logits(original, name), self.logits(candidate, name), split.labels, usual)
+                for name, split in self._rare.items()
+            )
+            limits[RARE_CLASSES] = points / class_drops.CLASS_FACTOR
+        return limits
 
     @property
     def tried(self) -> int:
@@ -158,7 +213,7 @@ class Judge:
             self.ms(candidate),
             drop,
             float(distillation_loss(self.logits(candidate), self.logits(original), 1)),
-            self.limit_needed(candidate) <= targets.max_drop,
+            self.binding_limit(candidate)[1] <= targets.max_drop,
             too_slow,
             candidate.bytes / targets.bytes if targets.bytes else 0,
         )

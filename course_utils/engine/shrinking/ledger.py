@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from course_utils._system import CourseError, write_atomically
+from course_utils._system.errors import tells_of_resources
+from course_utils.engine.outputs import Outputs
 from course_utils.engine.report_files import ORIGINAL
 from course_utils.storage.checkpoints import SUFFIX
 
@@ -75,7 +77,14 @@ class Ledger:
             for file in (ledger.file(each), *[ledger.checkpoint(each.network)] * bool(each.network)):
                 if not file.exists():
                     raise CourseError(f"{file} is missing.\nPut it back, or delete {path} to start the search afresh.")
+        ledger._forget_failures_of_the_machine()
         return ledger
+
+    def _forget_failures_of_the_machine(self) -> None:
+        """Release 2 stored a full disk or exhausted memory as the reason why a technique does not fit the model."""
+        if stale := [lever for lever, reason in self.skipped.items() if tells_of_resources(reason)]:
+            self.skipped = {lever: reason for lever, reason in self.skipped.items() if lever not in stale}
+            self.efforts = {}
 
     def save(self) -> None:
         stored = {"format": FORMAT, **asdict(self)}
@@ -95,5 +104,8 @@ class Ledger:
         """An interrupted call may have left files under this number."""
         for stale in (self.folder / WORK).glob(f"{candidate.number}.*.logits"):
             stale.unlink()
-        write_atomically(self.file(candidate), content)
+        if candidate.number:
+            write_atomically(self.file(candidate), content)
+        else:
+            Outputs(self.folder).write(ORIGINAL, content)
         self.candidates.append(candidate)

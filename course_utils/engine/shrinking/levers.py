@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from course_utils._system.devices import device_of
+from course_utils._system.errors import raise_if_out_of_resources
 from course_utils._system.hooks import watching
 from course_utils.compression.guided import factoring, narrowing
 from course_utils.compression.guided.statistics import Statistics, layer_statistics, plain_layers, sharing_tensors
 from course_utils.data import Split
+from course_utils.data.class_balance import with_rare_classes_repeated
 from course_utils.engine.shrinking.layer_times import Call, calls_of
 from course_utils.layers import resolution, sizes
 from course_utils.layers.changes import recorded
@@ -58,7 +60,8 @@ class Subject:
 
 def sample_batches(split: Split, size: int) -> list[Tensor]:
     """For a `Subject`. If the images are too few, they repeat."""
-    return [split.images[each] / 255 for each in (torch.arange(5 * size) % len(split)).split(size)]
+    order = with_rare_classes_repeated(split.labels)
+    return [split.images[batch] / 255 for batch in order[torch.arange(5 * size) % len(order)].split(size)]
 
 
 Place = Callable[[], list[Cut]]
@@ -159,6 +162,7 @@ def resolution_places(subject: Subject) -> Iterator[tuple[Sequence[str], Place]]
                     calls = calls_of(_resampled(subject.model, size), subject.image_shape)
                     found.append(Cut(RESOLUTION, "input", size, calls))
                 except Exception as error:  # the network may take only some sizes, such as whole patches
+                    raise_if_out_of_resources(error)
                     faults.append(error)
         if faults and not found:
             raise faults[0]

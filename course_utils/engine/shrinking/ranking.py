@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from course_utils._system.allocator import release_freed_memory
-from course_utils._system.errors import cause_of
+from course_utils._system.errors import cause_of, raise_if_out_of_resources
 from course_utils.compression.batchnorm import recalibrate
 from course_utils.compression.distillation import distillation_loss
 from course_utils.compression.guided.statistics import TEMPERATURE, recalibrated_logits
@@ -174,6 +174,7 @@ class Cutter:
         try:
             yield
         except Exception as error:  # the user's forward pass, on a shape that its author did not foresee
+            raise_if_out_of_resources(error)
             self.faults.setdefault(lever, cause_of(error))
 
 

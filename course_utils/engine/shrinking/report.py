@@ -6,15 +6,16 @@ from dataclasses import asdict
 from html import escape
 from typing import Any
 
-from course_utils._system import write_atomically
 from course_utils._system.environment import hardware, versions
 from course_utils.data._readers.image_files import Framing
-from course_utils.engine.page import paragraphs, picture, write_page
-from course_utils.engine.report_files import FIGURES, MODEL, ORIGINAL, PAGE
-from course_utils.engine.shrinking.answer import advice, answer, certainty, interval
+from course_utils.engine.outputs import Outputs
+from course_utils.engine.page import page_html, paragraphs, picture
+from course_utils.engine.report_files import FIGURES, MODEL, ORIGINAL, PAGE, TRIAL
+from course_utils.engine.shrinking.answer import advice, answer, certainty, interval, missed
 from course_utils.engine.shrinking.judging import Judge, Standing
 from course_utils.engine.shrinking.targets import in_bytes
-from course_utils.engine.trial import INVITATION, write_trial
+from course_utils.engine.trial import INVITATION, trial_html
+from course_utils.engine.usage import usage_lines
 from course_utils.lesson.tables import Table
 from course_utils.plots.candidates import candidates_png
 
@@ -22,13 +23,14 @@ FORMAT = 1
 
 
 def write_report(
-    judge: Judge, best: Standing, framing: Framing, notes: Sequence[str], facts: Mapping[str, Any]
+    judge: Judge, best: Standing, framing: Framing, notes: Sequence[str], facts: Mapping[str, Any], outputs: Outputs
 ) -> dict[str, Any]:
     data, ledger, standings = judge.data, judge.ledger, judge.standings()
     score = "accuracy" if judge.labelled else "agreement"
 
     def entry(standing: Standing, tested: bool = False) -> dict[str, Any]:
         candidate = standing.candidate
+        cause, _ = judge.binding_limit(candidate)
         return {
             "number": candidate.number,
             "steps": candidate.steps,
@@ -39,21 +41,25 @@ def write_report(
             "drop_interval": list(interval(judge, standing)),
             "kl_divergence": standing.divergence,
             "within_max_drop": standing.accepted,
+            "rejected_for": None if standing.accepted else cause,
         } | ({f"test_{score}": judge.accuracy(candidate, "test")} if tested else {})
 
+    page = trial_html({"Original": ORIGINAL, "Compressed": MODEL}, data.classes, data.image_shape, framing)
+    outputs.write(TRIAL, page.encode())
     used = {*ledger.used, *(each["technique"] for each in best.candidate.steps)}
     report = {
         "format": FORMAT,
         "targets": asdict(judge.targets),
-        "met": best.excess <= 1,
+        "met": not missed(judge, best),
+        "missed": list(missed(judge, best)),
         "answer": answer(judge, best),
         "certainty": certainty(judge, best),
-        "advice": advice(judge, best),
+        "advice": advice(judge, best, facts["profile"]),
         "original": entry(standings[0], tested=True),
         "chosen": entry(best, tested=True),
         "candidates": [entry(each) for each in standings[1:]],
         "skipped": {lever: reason for lever, reason in ledger.skipped.items() if lever not in used},
-        "notes": list(notes),
+        "notes": [*notes, *outputs.notes],
         "by_class": _by_class(judge, best),
         "score": score,
         "validation_images": len(data.validation),
@@ -61,15 +67,15 @@ def write_report(
         "test_images": len(data.test),
         "image_shape": list(data.image_shape),
         "classes": list(data.classes),
-        "usage": _usage(data.image_shape, framing),
-        **{name: facts[name] for name in ("dataset", "profile", "seed", "seconds")},
+        "usage": usage_lines(data.image_shape, framing),
+        **{name: facts[name] for name in ("model", "checkpoint", "dataset", "profile", "seed", "seconds")},
         "hardware": hardware(),
         "versions": versions(),
     }
-    write_atomically(ledger.folder / FIGURES, f"{json.dumps(report, indent=2)}\n".encode())
-    write_trial(ledger.folder, {"Original": ORIGINAL, "Compressed": MODEL}, data.classes, data.image_shape, framing)
-    write_page(ledger.folder / PAGE, f"Shrinking a model for {data.name}", report["answer"], _sections(report))
-    return report
+    outputs.write(FIGURES, f"{json.dumps(report, indent=2)}\n".encode())
+    title = f"Shrinking {report['model']} for {data.name}"
+    outputs.write(PAGE, page_html(title, report["answer"], _sections(report)).encode())
+    return report | {"notes": [*notes, *outputs.notes]}
 
 
 def _by_class(judge: Judge, best: Standing) -> list[dict[str, Any]]:
@@ -82,21 +88,6 @@ def _by_class(judge: Judge, best: Standing) -> list[dict[str, Any]]:
     return rows
 
 
-def _usage(image_shape: Sequence[int], framing: Framing) -> str:
-    """It prepares a picture as the search did. No text of the user's goes into it."""
-    size, method = (image_shape[2], image_shape[1]), f"Image.Resampling.{framing.method.name}"
-    image = 'ImageOps.exif_transpose(Image.open("photo.jpg")).convert("RGB")'
-    squeezed = f"photo.resize({(round(size[0] / framing.share),) * 2}, {method})" if framing.squeezed else "photo"
-    bleed = f", bleed={(1 - framing.share) / 2:.4g}" if framing.share < 1 else ""
-    return (
-        "import json, numpy, onnxruntime; from PIL import Image, ImageOps\n"
-        f'photo, model = {image}, onnxruntime.InferenceSession("model.onnx")\n'
-        f"pixels = numpy.float32(ImageOps.fit({squeezed}, {size}, {method}{bleed})) / 255\n"
-        '(logits,) = model.run(None, {"images": pixels.transpose(2, 0, 1)[None]})\n'
-        'print(json.loads(model.get_modelmeta().custom_metadata_map["classes"])[logits.argmax()])'
-    )
-
-
 def _sections(report: Mapping[str, Any]) -> list[str]:
     score = report["score"]
     steps = [(each["technique"], each["detail"], each["lesson"]) for each in report["chosen"]["steps"]]
@@ -106,7 +97,7 @@ def _sections(report: Mapping[str, Any]) -> list[str]:
             f"{each['latency_ms']:.3g}",
             in_bytes(each["bytes"]),
             f"{each[f'validation_{score}']:.2f}%",
-            "chosen" if each["number"] == report["chosen"]["number"] else "yes" if each["within_max_drop"] else "no",
+            _verdict(each, report["chosen"]),
         )
         for each in (report["original"], *report["candidates"])
     ]
@@ -116,7 +107,7 @@ def _sections(report: Mapping[str, Any]) -> list[str]:
     tables = (
         Table("The steps that made model.onnx", ("step", "what it did", "lesson"), steps),
         Table(f"{score.capitalize()} by class, on the test images", ("class", "images", "original", "chosen"), classes),
-        Table("Every candidate", ("candidate", "ms", "size", f"validation {score}", "within the limit"), candidates),
+        Table("Every candidate", ("candidate", "ms", "size", f"validation {score}", "verdict"), candidates),
         how_it_was_made(report),
     )
     first, by_class, every, how = (table._repr_html_() if table.rows else "" for table in tables)
@@ -124,13 +115,19 @@ def _sections(report: Mapping[str, Any]) -> list[str]:
     return [
         picture(*candidates_png(report)),
         paragraphs([report["certainty"], *report["advice"], *report["notes"]]),
-        first + paragraphs(skipped),
-        by_class,
+        f"<h2>What was done</h2>{first}{paragraphs(skipped)}",
+        f"<h2>Results</h2>{by_class}",
+        every,
         f"<h2>Using the file</h2><pre>{escape(report['usage'])}</pre>",
         INVITATION,
-        every,
-        how,
+        f"<h2>Settings</h2>{how}",
     ]
+
+
+def _verdict(candidate: Mapping[str, Any], chosen: Mapping[str, Any]) -> str:
+    if candidate["number"] == chosen["number"]:
+        return f"chosen: {MODEL}"
+    return "within the limit" if candidate["within_max_drop"] else f"rejected for {candidate['rejected_for']}"
 
 
 def how_it_was_made(report: Mapping[str, Any]) -> Table:

@@ -55,6 +55,7 @@ class Tutor:
     labelled: bool
     seed: int
     batch: int
+    flip: bool = True
     views: Views | None = None
     made: int = 0
     seconds_per_view: float = 0
@@ -62,9 +63,8 @@ class Tutor:
     def prepare(self, count: int) -> Views:
         release_freed_memory()
         started = time.monotonic()
-        views = with_more_views(
-            self.views, self.teacher, self.split, self.labelled, range(self.made, self.made + count), self.seed
-        )
+        numbers = range(self.made, self.made + count)
+        views = with_more_views(self.views, self.teacher, self.split, self.labelled, numbers, self.seed, self.flip)
         self.made += count
         self.seconds_per_view = (time.monotonic() - started) / count
         self.views = views.tail(max(count, _MOST_KEPT_VALUES // views.targets.shape[1]))

@@ -17,10 +17,11 @@ from course_utils.compression.distillation import distillation_loss
 from course_utils.compression.guided import imitation
 from course_utils.compression.guided.statistics import TEMPERATURE, recalibrated_logits
 from course_utils.data import Split
+from course_utils.data.class_balance import with_rare_classes_repeated
 from course_utils.engine.shrinking import rounds
 from course_utils.engine.shrinking.costs import cost_in
 from course_utils.engine.shrinking.drops import Drop
-from course_utils.engine.shrinking.exporting import add_files
+from course_utils.engine.shrinking.exporting import add_files, raise_if_not_the_models_fault
 from course_utils.engine.shrinking.judging import Judge
 from course_utils.engine.shrinking.layer_times import LayerTimes, calls_of
 from course_utils.engine.shrinking.ledger import WORK, Candidate, Effort, Ledger
@@ -45,6 +46,7 @@ class Search:
     settings: Settings
     pace: Pace
     effort: Effort
+    flip: bool = True
     levers: list[str] = field(default_factory=lambda: list(PLACES))
 
     @property
@@ -69,8 +71,7 @@ class Search:
             except rounds.Fruitless as reason:
                 self.ledger.skipped[SEARCH] = str(reason)
             except Exception as error:  # the user's network, in a shape or a mode that its author did not foresee
-                if isinstance(error, OSError) or isinstance(error.__cause__, OSError):
-                    raise
+                raise_if_not_the_models_fault(error)
                 self._give_up_a_lever(cause_of(error))
         shutil.rmtree(self._engine.folder, ignore_errors=True)
         self.effort.is_finished = True
@@ -143,6 +144,7 @@ class Search:
         try:
             self._keep(rounds.searched, made := self._step(rounds.searched, model, like=ours), True)
         except Exception as error:  # Model Optimizer on the user's network
+            raise_if_not_the_models_fault(error)
             self.ledger.skipped[FASTNAS] = f"{cause_of(error)}."
             return None
         self.ledger.used.append(FASTNAS)
@@ -167,9 +169,10 @@ class Search:
         self._add(made.model, draft, min(self.pace.deadline, self.pace.after(0.1)))
 
     def _add(self, model: nn.Module, draft: Candidate, deadline: float) -> None:
-        known, calibration = len(self.ledger.candidates), self.judge.data.train.head(96).batches(4)
+        known, training = len(self.ledger.candidates), self.judge.data.train
+        calibration = training.images[with_rare_classes_repeated(training.labels)[:96]] / 255
         release_freed_memory()
-        add_files(model, draft, self.judge, [images for images, _ in calibration], deadline)
+        add_files(model, draft, self.judge, calibration.split(4), deadline)
         self._save()
         for candidate in self.ledger.candidates[known:]:
             self.pace.clock.say(described(self.judge.standing(candidate), self.judge))
@@ -228,4 +231,4 @@ class Search:
             teacher = partial(imitation.outputs, self.start.model.to(default_device()))
         # A slow network needs its few steps more, and each of its images takes much memory.
         batch = 32 if self.pace.per_image < 0.025 else 16 if self.pace.per_image < 0.1 else 8
-        return rounds.Tutor(teacher, self.judge.data.train, self.judge.labelled, self.settings.seed, batch)
+        return rounds.Tutor(teacher, self.judge.data.train, self.judge.labelled, self.settings.seed, batch, self.flip)

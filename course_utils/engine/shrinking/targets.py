@@ -2,11 +2,11 @@
 
 import math
 import os
-import re
 from dataclasses import dataclass
 from numbers import Integral, Real
 
 from course_utils._system import CourseError
+from course_utils._system.quantities import read_quantity
 
 _UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 _MOST_BATCH = 1024
@@ -63,11 +63,24 @@ def _bytes(size: int | str | None) -> int | None:
     if size is None:
         return None
     text = f"{size}B" if isinstance(size, Integral) else str(size)
-    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]+)\s*", text.lower())
-    unit = match and _UNITS.get(match[2], _UNITS.get(f"{match[2]}b"))
-    if not (match and unit and 1 <= float(match[1]) * unit < 1e18):
-        raise CourseError(f"--size {size!r} cannot be used.\nGive a number and a unit, such as 5MB, 2.5MiB or 800kB.")
-    return round(float(match[1]) * unit)
+    advice = "a number and a unit, such as 5MB, 2.5MiB or 800kB"
+    count = read_quantity("--size", text, _UNITS | {unit[:-1]: _UNITS[unit] for unit in _UNITS if unit != "b"}, advice)
+    if not 1 <= count < 1e18:
+        raise CourseError(f"--size {size!r} cannot be used.\nGive {advice}.")
+    return round(count)
+
+
+def missed_targets(targets: Targets, original_ms: float, ms: float, size: int) -> dict[str, str]:
+    """Return each target that a file of this latency and size misses, in words, by its key in report.json."""
+    missed = {}
+    if targets.speedup and ms > original_ms / targets.speedup:
+        reached = math.floor(100 * original_ms / ms) / 100  # rounded down, so that a miss never reads as the target
+        missed["speedup"] = f"the speed-up is {reached:g}, and --speedup asks for {targets.speedup:g}"
+    if targets.latency_ms and ms > targets.latency_ms:
+        missed["latency_ms"] = f"the latency is {ms:.4g} ms, and --latency allows {targets.latency_ms:g}"
+    if targets.bytes and size > targets.bytes:
+        missed["bytes"] = f"the size is {size:,} bytes, and --size allows {targets.bytes:,}"
+    return missed
 
 
 def in_bytes(count: float) -> str:

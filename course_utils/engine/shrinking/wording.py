@@ -62,7 +62,7 @@ def described(standing: Standing, judge: Judge) -> str:
     """One line for the progress display."""
     candidate = standing.candidate
     score = f"{judge.accuracy(candidate):.2f}% {'right' if judge.labelled else 'unchanged'}"
-    verdict = "" if standing.accepted else ", not within the limit"
+    verdict = "" if standing.accepted else f", rejected for {judge.binding_limit(candidate)[0]}"
     return (
         f"{candidate.number}. {name_of(standing)}: {standing.ms:.3g} ms, {in_bytes(candidate.bytes)}, {score}{verdict}"
     )

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 
-import onnx
 import pytest
 import torch
 from PIL import Image
@@ -15,47 +14,12 @@ from torch.utils.data import DataLoader, TensorDataset
 from course_utils import CourseError, OnnxModel, Recipe, load_checkpoint, measure, shrink, train
 from course_utils.cli import main
 from course_utils.data import load_data
-from course_utils.engine.shrinking import exporting, judging, layer_times, rounds, search
-from course_utils.layers.own import OwnNetwork
+from course_utils.engine.shrinking import exporting, judging, rounds, search
 from tests import networks
+from tests.pretended_times import pretended_race
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name == "nt", reason="Windows allows no < in a folder's name")]
-CLASSES = ["$dark$ & <b>", "crème", "light"]
 NETWORK = f"{networks.__file__}:plain"
-
-
-def pretended_race(self, files, seconds, int8_share=0.4):
-    def ms(file):
-        tensors = onnx.load_from_string(file if isinstance(file, bytes) else file.read_bytes()).graph.initializer
-        weights = [each for each in map(onnx.numpy_helper.to_array, tensors) if each.ndim > 1]
-        return sum(each.size * (int8_share if each.dtype == "int8" else 1) for each in weights) / 1000
-
-    return [ms(file) for file in files]
-
-
-@pytest.fixture(scope="module")
-def place(tmp_path_factory, tracing_once):
-    """Three classes that differ in brightness, and a network that knows them."""
-    folder = tmp_path_factory.mktemp("shrink")
-    torch.manual_seed(0)
-    for label, name in enumerate(CLASSES):
-        for split, count in {"train": 20, "val": 30, "test": 10}.items():
-            (folder / "photos" / split / name).mkdir(parents=True)
-            for index in range(count):
-                pixels = torch.randint(60, (32, 32, 3), dtype=torch.uint8) + 90 * label
-                Image.fromarray(pixels.numpy()).save(folder / "photos" / split / name / f"{index}.png")
-    (folder / "loose").mkdir()
-    for number, file in enumerate((folder / "photos").rglob("*.png")):
-        shutil.copy(file, folder / "loose" / f"{number}.PNG")
-    (folder / "loose" / ".DS_Store").touch()
-    model = OwnNetwork(networks.plain(3), "plain", 3, (0.5,) * 3, (0.5,) * 3)
-    recipe = Recipe(epochs=15, learning_rate=3e-3, adamw=True, batch_size=20, shift=0, check_every=99)
-    torch.save(train(model, load_data(folder / "photos"), recipe).model.network.state_dict(), folder / "weights.pth")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(judging.Judge, "_race", pretended_race)
-        patch.setattr(layer_times.LayerTimes, "__call__", lambda _, call: call.weights / 2500)
-        patch.setattr(search, "_FASTNAS_SHARE", 0)
-        yield folder
 
 
 def command(place, out, *options, data="photos"):
@@ -97,12 +61,12 @@ def test_the_report_tells_the_truth_about_the_files(place, searched):
     assert "too few images to be sure" in report["certainty"] or chosen["drop_interval"][1] <= 5
 
 
-def test_the_page_keeps_names_as_text_and_its_five_lines_use_the_file(place, folder):
+def test_the_page_keeps_names_as_text_and_its_lines_use_the_file(place, folder):
     page, usage = (folder / "report.html").read_text(encoding="utf-8"), report_in(folder)["usage"]
     assert "$dark$ &amp; &lt;b&gt;" in page and "<b>" not in page and "06_distillation" in page
     Image.open(place / "photos" / "test" / "light" / "0.png").save(folder / "photo.jpg")
     assert subprocess.check_output([sys.executable, "-c", usage], cwd=folder, text=True).strip() == "light"
-    assert len(usage.splitlines()) == 5
+    assert "Shrinking networks.py:plain for photos" in page and "chosen: model.onnx" in page
 
 
 def test_the_checkpoint_can_be_trained_further(place, searched):
@@ -127,6 +91,8 @@ def test_a_target_out_of_reach_gives_status_3_the_nearest_model_and_advice(place
     assert (
         "Targets not met" in output and "With --max-drop" in output and "too few" in report["skipped"]["further cuts"]
     )
+    assert report["missed"] == ["speedup"] and "--speedup asks for 2.9" in report["answer"].partition(". ")[0]
+    assert "at least" not in output
 
 
 def test_an_interrupted_search_goes_on_with_what_it_had(place, tmp_path, monkeypatch):
@@ -155,6 +121,7 @@ def test_a_round_that_ruins_the_model_is_never_handed_over(place, tmp_path, monk
     monkeypatch.setattr(rounds, "imitate", ruined)
     assert command(place, tmp_path, "--speedup", "3", "--max-drop", "5") == 3
     assert report_in(tmp_path)["chosen"]["number"] == 1 < len(report_in(tmp_path)["candidates"])
+    assert any("--profile quick" in tip and "--minutes" not in tip for tip in report_in(tmp_path)["advice"])
 
 
 def test_without_labels_the_limit_is_on_changed_answers(place, tmp_path):
@@ -170,11 +137,8 @@ def test_a_live_network_and_loaders_that_normalise(place, labelled):
     sets = [[each.images / 127.5 - 1, *[each.labels] * labelled] for each in (data.train, data.validation)]
     result = shrink(network, [DataLoader(TensorDataset(*each), 16) for each in sets], normalize="half", size="50kB")
     assert result.met and network.training and "Targets met" in repr(result)
-    assert (
-        measure.accuracy(OnnxModel(result.folder / "model.onnx"), data.test)
-        == measure.accuracy(result.model, data.test)
-        == 100
-    )
+    assert measure.accuracy(OnnxModel(result.folder / "model.onnx"), data.test) == 100
+    assert torch.equal(result.model(data.test.images / 127.5 - 1).argmax(dim=1).cpu(), data.test.labels)
 
 
 def test_int8_is_not_used_where_it_is_slower(place, tmp_path, monkeypatch):
@@ -259,4 +223,4 @@ def test_bad_input_is_refused_before_any_work(arguments, cause, shapes, place, t
     monkeypatch.chdir(place)
     with pytest.raises(CourseError, match=cause):
         shrink(**{"model": networks.plain(10), "data": shapes, "out": tmp_path / "out"} | arguments)
-    assert not list((tmp_path / "out").iterdir())
+    assert not (tmp_path / "out").exists()
