@@ -1,7 +1,7 @@
 """Language models: loading one, scoring it, letting it write, and storing it packed or as GGUF."""
 
 from course_utils.language.evaluation import Evaluator, Scores, continue_text, perplexity, window_losses
-from course_utils.language.llama.file import save_gguf
+from course_utils.language.llama.export import save_gguf
 from course_utils.language.llama.runtime import GgufModel
 from course_utils.language.model import load_language_model
 from course_utils.language.packed import load_packed, save_packed

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,10 @@ from torch import Tensor, nn
 from course_utils._system import CourseError, user_path
 from course_utils._system.devices import default_device, seeded
 from course_utils._system.environment import pip_command
+from course_utils._system.errors import OutOfResources, cause_of, raise_if_out_of_resources
+from course_utils._system.hub import hub_folder
 from course_utils._system.notices import hide_known_notices
+from course_utils.language.folders import SMALL_FILES, WEIGHT_FILES, load_tokenizer
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 TINY = "tiny"
@@ -54,29 +58,57 @@ def load_language_model(name: str | Path = SMOLLM2) -> tuple[LanguageModel, Any]
     transformers = import_transformers()
     if name == TINY:
         network, tokenizer = _tiny(transformers), transformers.ByT5Tokenizer(extra_ids=0)
+    elif user_path(name).exists():
+        network, tokenizer = _from_folder(transformers, user_path(name), str(name))
     else:
-        network, tokenizer = _pretrained(transformers, str(user_path(name)) if user_path(name).exists() else str(name))
+        network, tokenizer = _from_hub(transformers, str(name).removeprefix("hf:"))
     return LanguageModel(network).to(default_device()).eval(), tokenizer
 
 
-def _pretrained(transformers: Any, source: str) -> tuple[Any, Any]:
-    def load(**where: bool) -> tuple[Any, Any]:
-        options = {"trust_remote_code": False, **where}
-        # The weights come last, so that a cache which has them is whole.
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, **options)
-        return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, **options), tokenizer
+def _from_hub(transformers: Any, name: str) -> tuple[Any, Any]:
+    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub.errors import HFValidationError
 
     try:
-        try:
-            return load(local_files_only=True)  # a room without a network should not wait for time-outs
-        except (OSError, ValueError):
-            return load()
-    except Exception as error:  # the Hub's client, transformers and safetensors each raise their own
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        cached = try_to_load_from_cache(name, "config.json")
+    except HFValidationError:
+        cached = None
+    if isinstance(cached, str):  # a room without a network should not wait for time-outs
+        with suppress(CourseError):  # the download was interrupted, or the one below fails in the same way
+            return _from_folder(transformers, Path(cached).parent, name)
+    try:
+        folder = hub_folder(name, [*SMALL_FILES, *WEIGHT_FILES])
+        if not any(folder.glob("model*.safetensors")):
+            folder = hub_folder(name, ["pytorch_model*.bin", "pytorch_model.bin.index.json"])
+    except OutOfResources:
+        raise
+    except CourseError as error:
+        raise CourseError(f'{error} The model "{TINY}" needs no download.') from error.__cause__
+    return _from_folder(transformers, folder, name)
+
+
+def _from_folder(transformers: Any, folder: Path, name: str) -> tuple[Any, Any]:
+    try:
+        network, loading = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
+        tokenizer = load_tokenizer(transformers, folder, name)
+    except CourseError:
+        raise
+    except Exception as error:  # transformers and safetensors each raise their own
+        raise_if_out_of_resources(error)
         raise CourseError(
-            f"The language model {source!r} cannot be downloaded or opened: {cause}\n"
-            f'Check its name and your network, or name a folder that holds a copy. "{TINY}" needs neither.'
+            f"The language model {name!r} cannot be opened ({cause_of(error)}).\n"
+            "Name a folder that save_pretrained wrote, or copy or download the model again."
         ) from error
+    if missing := sorted(loading["missing_keys"]):  # transformers has filled them with random values
+        raise CourseError(
+            f"The language model {name!r} lacks the weight {missing[0]}.\n"
+            "Name a whole model that was saved with its head, as AutoModelForCausalLM."
+        )
+    if network.get_output_embeddings().weight is not network.get_input_embeddings().weight:
+        network.config.tie_word_embeddings = False  # a merged adapter can leave a config that still says "tied"
+    return network, tokenizer
 
 
 def _tiny(transformers: Any) -> Any:

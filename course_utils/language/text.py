@@ -1,6 +1,5 @@
-"""Text for language models: reading it, and cutting it into parts that never overlap."""
+"""Text for language models: cutting it into windows, and into parts that never overlap."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -12,12 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from course_utils._system import CourseError, user_path
+from course_utils._system import CourseError
+from course_utils.language.reading import read_text
 from course_utils.recipes import Recipe
 
-LARGEST_FILE = 20 * 2**20  # tokenizing takes over a hundred times the file's size in memory
 FEWEST_WINDOWS = 10
-_SUFFIXES = (".txt", ".md", ".rst")
+_PIECE = 2**16  # characters. Tokenizing takes about 200 times a text's size in memory
+_LONGEST_WORD = 2**16
+_END_OF_WORD, _END_OF_LINE = re.compile(r"[^\W_](?= )"), re.compile(r"[^\W_](?=[\n。])")
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,69 +82,47 @@ def load_text(
     """A text file, a folder of them, or by default Python's own language reference, in windows of so many tokens.
 
     The first 70% are for training, then a tenth each for calibration, validation and test. A `test` file replaces
-    that last tenth.
+    that last tenth. Chats in JSON or JSON Lines are written out with the tokenizer's chat template.
     """
     if not isinstance(window, Integral) or window < 2:
         raise CourseError(f"A window cannot have {window!r} tokens.\nGive a whole number from 2 up, such as 256.")
-    name = "Python's reference" if source is None else Path(source).name
-    whole = _windows(tokenizer, _python_reference() if source is None else read_text(source), window, name)
+    name, text = named_text(tokenizer, source)
+    data = split_text(tokenizer, name, text, window)
+    if test is None:
+        return data
+    test_text = read_text(test, tokenizer)
+    if source is not None and test_text == text:
+        raise CourseError(f"{test} is the text that is trained on.\nName another test file, or leave `test` out.")
+    return replace(data, test=_windows(tokenizer, test_text, window, Path(test).name, fewest=1))
+
+
+def named_text(tokenizer: Any, source: str | Path | None) -> tuple[str, str]:
+    """Return the name and the text of a file or a folder, or those of the default text."""
+    if source is None:
+        return "Python's reference", _python_reference()
+    return Path(source).name, read_text(source, tokenizer)
+
+
+def split_text(tokenizer: Any, name: str, text: str, window: int) -> TextData:
+    """Cut a text into windows, and those into the four parts."""
+    whole = _windows(tokenizer, text, window, name)
     tenth = len(whole) // 10
     cuts = [len(whole) - tenths * tenth for tenths in (3, 2, 1)]
-    splits = [
-        TextSplit(*pair) for pair in zip(*(each.tensor_split(cuts) for each in vars(whole).values()), strict=True)
-    ]
-    if test is not None:
-        text = read_text(test)
-        if source is not None and text == read_text(source):
-            raise CourseError(f"{test} is the text that is trained on.\nName another test file, or leave `test` out.")
-        splits[-1] = _windows(tokenizer, text, window, Path(test).name, fewest=1)
-    return TextData(name, *splits)
+    parts = zip(whole.tokens.tensor_split(cuts), whole.labels.tensor_split(cuts), strict=True)
+    return TextData(name, *(TextSplit(tokens, labels) for tokens, labels in parts))
 
 
-def read_text(source: str | Path) -> str:
-    """UTF-8 or UTF-16, with or without a byte-order mark. Every line ends in a plain newline."""
-    path = user_path(source)
-    text = _read_folder(path) if path.is_dir() else _read_file(path)
-    if not text.strip():
-        raise CourseError(f"{path} is empty.\nName a file with some pages of text, or None for the default text.")
-    return text
-
-
-def _read_folder(folder: Path) -> str:
-    """In the order of their names, from its subfolders too. What is hidden, or has another suffix, is left out."""
-    files = [
-        each
-        for each in sorted(folder.rglob("*"), key=lambda each: each.as_posix().casefold())
-        if each.suffix.lower() in _SUFFIXES
-        and each.is_file()
-        and not any(part.startswith((".", "~$")) for part in each.relative_to(folder).parts)
-    ]
-    if not files:
-        raise CourseError(
-            f"{folder} holds no text file.\nName a file, or a folder with some {', '.join(_SUFFIXES)} files."
-        )
-    if sum(each.stat().st_size for each in files) > LARGEST_FILE:
-        raise CourseError(f"{folder} holds more than {LARGEST_FILE >> 20} MiB of text.\nUse a part: 1 MiB is plenty.")
-    # A copy of a file would put the same text into calibration and test.
-    return "\n\n".join(dict.fromkeys(filter(None, (_read_file(each).strip() for each in files))))
-
-
-def _read_file(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(LARGEST_FILE + 1)
-    except OSError as error:
-        raise CourseError(f"Cannot read {path}: {error.strerror}.\nGive the path of a text file.") from error
-    if len(raw) > LARGEST_FILE:
-        raise CourseError(f"{path} is larger than {LARGEST_FILE >> 20} MiB.\nUse a part of it: 1 MiB is plenty.")
-    not_text = CourseError(f"{path} is not text in UTF-8 or UTF-16.\nOpen it in an editor, and save it as UTF-8 text.")
-    try:
-        text = raw.decode(json.detect_encoding(raw))  # it knows each form of Unicode, and guesses nothing else
-    except UnicodeDecodeError as error:
-        raise not_text from error
-    if "\0" in text:
-        raise not_text
-    return re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", ""))
+def excerpts(text: str, count: int, length: int) -> list[str]:
+    """Return `count` passages of about `length` characters that are spread evenly, or a shorter text whole."""
+    if len(text) <= count * length:
+        return [text]
+    passages = []
+    for index in range(count):
+        start = index * len(text) // count
+        passage = text[start : start + length]
+        whole_words = re.search(r"(?<=\s)\S.*\S(?=\s)", passage, re.DOTALL)
+        passages.append(whole_words[0] if whole_words and 2 * len(whole_words[0]) > length else passage)
+    return passages
 
 
 def _python_reference() -> str:
@@ -154,8 +133,29 @@ def _python_reference() -> str:
     return "\n\n".join({" ".join(paragraph.split()): paragraph for paragraph in paragraphs}.values())
 
 
+def _tokens(tokenizer: Any, text: str) -> Tensor:
+    """Tokenize a text piece by piece, with the same result as in one call.
+
+    No token reaches from a word into the space after it, so each piece ends there. The next piece begins with that
+    word's last letter, whose tokens are then dropped, because some tokenizers put a space before a text.
+    """
+
+    def encode(piece: str) -> list[int]:
+        return list(tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"])
+
+    pieces, start, letter = [], 0, ""
+    while start < len(text):
+        last_letter = _END_OF_WORD.search(text, start + _PIECE, start + _PIECE + _LONGEST_WORD)
+        last_letter = last_letter or _END_OF_LINE.search(text, start + _PIECE)  # some scripts have no spaces
+        end = last_letter.end() if last_letter else len(text)
+        tokens = encode(letter + text[start:end])[len(encode(letter)) :]
+        pieces.append(torch.tensor(tokens, dtype=torch.int64))
+        start, letter = end, text[end - 1]
+    return torch.cat(pieces)
+
+
 def _windows(tokenizer: Any, text: str, window: int, name: str, fewest: int = FEWEST_WINDOWS) -> TextSplit:
-    tokens = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+    tokens = _tokens(tokenizer, text)
     count = len(tokens) // (window + 1)
     if count < fewest:
         raise CourseError(

@@ -108,8 +108,19 @@ def test_a_model_that_cannot_be_downloaded_says_what_to_do(tmp_path, serving):
         hub = {"HF_ENDPOINT": address.rstrip("/"), "HF_HUB_CACHE": str(tmp_path)}
         program = "from course_utils.language import *; load_language_model('nobody/nothing')"
         done = subprocess.run([sys.executable, "-c", program], env=os.environ | hub, capture_output=True, text=True)
-    assert "CourseError: The language model 'nobody/nothing' cannot be downloaded" in done.stderr
-    assert "name a folder that holds a copy" in done.stderr
+    assert "CourseError: nobody/nothing on the hub has no" in done.stderr
+    assert '"tiny" needs no download' in done.stderr
+
+
+def test_a_folder_without_its_tokenizer_or_without_a_weight_is_refused(tmp_path):
+    network = tiny_llamas.model(tie_word_embeddings=False).network
+    network.save_pretrained(tmp_path)
+    with pytest.raises(CourseError, match="has no tokenizer"):
+        language.load_language_model(tmp_path)
+    network.model.save_pretrained(tmp_path)
+    tiny_llamas.tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(CourseError, match=r"lacks the weight lm_head\.weight"):
+        language.load_language_model(tmp_path)
 
 
 def test_the_real_model_packs_three_times_smaller_and_still_reads(tmp_path):

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from course_utils import CourseError
-from course_utils.language import text
-from course_utils.language.text import load_text, read_text
+from course_utils.language import reading, text
+from course_utils.language.reading import read_text
+from course_utils.language.text import load_text
+from tests import tiny_llamas
 
 CLEAN = "Crème brûlée, 東京 and 🙂.\n\nA second line.\n"
 
@@ -34,7 +36,7 @@ def test_every_usual_encoding_reads_like_the_clean_file(tmp_path, encoding, newl
     ],
 )
 def test_a_file_that_cannot_be_used_says_why(tmp_path, monkeypatch, content, message):
-    monkeypatch.setattr(text, "LARGEST_FILE", 4096)
+    monkeypatch.setattr(reading, "LARGEST_FILE", 4096)
     (tmp_path / "a.txt").write_bytes(content)
     with pytest.raises(CourseError, match=message):
         load_text(characters, tmp_path / "a.txt")
@@ -79,3 +81,17 @@ def test_a_folder_reads_as_its_text_files_in_order_without_strays_or_copies(tmp_
     (tmp_path / "old.txt").write_bytes("café".encode("cp1252"))
     with pytest.raises(CourseError, match=r"old\.txt is not text"):
         read_text(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["smollm", "llama-bpe", "sentencepiece"])
+def test_a_long_text_is_tokenized_in_small_pieces_with_the_same_result(kind, monkeypatch):
+    tokenizer, lengths = tiny_llamas.tokenizer(kind), []
+    prose = tiny_llamas.prose()[:9000] + "東京 é\n\n x_\n12 <s> a</s>\n" * 50
+
+    def counting(piece, **options):
+        lengths.append(len(piece))
+        return tokenizer(piece, **options)
+
+    monkeypatch.setattr(text, "_PIECE", 7)
+    assert text._tokens(counting, prose).tolist() == tokenizer(prose, add_special_tokens=False)["input_ids"]
+    assert max(lengths) < 1000

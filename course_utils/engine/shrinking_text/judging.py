@@ -16,7 +16,7 @@ from course_utils.engine.shrinking.drops import Drop
 from course_utils.engine.shrinking.judging import Standing
 from course_utils.engine.shrinking.targets import Targets
 from course_utils.engine.shrinking_text.inputs import Job
-from course_utils.engine.shrinking_text.ledger import Candidate, Ledger
+from course_utils.engine.shrinking_text.ledger import TRIAL, Candidate, Ledger
 from course_utils.engine.shrinking_text.store import Store
 from course_utils.language.llama.file import write
 from course_utils.language.llama.grids import Stored
@@ -44,8 +44,6 @@ class Judge:
     def add(self, formats: dict[str, str], is_plain: bool, aims: str = "") -> Candidate:
         started, candidate = time.monotonic(), Candidate(len(self.ledger.candidates), formats, is_plain, 0, aims)
         self._on_trial = None
-        if not candidate.number:
-            self.write(candidate, self.ledger.folder / ORIGINAL)
         candidate.bytes = self.file(candidate).stat().st_size
         self.ms(candidate)
         self.score(candidate, "validation")
@@ -65,12 +63,11 @@ class Judge:
 
     def file(self, candidate: Candidate) -> Path:
         """The candidates take turns in one file."""
-        path = self.ledger.work / "trial.gguf" if candidate.number else self.ledger.folder / ORIGINAL
-        if not path.exists() or candidate.number not in (0, self._on_trial):
-            self.write(candidate, path)
-            self._on_trial = candidate.number or self._on_trial
+        if candidate.number and candidate.number != self._on_trial:
+            self.write(candidate, self.ledger.work / TRIAL)
+            self._on_trial = candidate.number
         release_freed_memory()
-        return path
+        return self.ledger.work / TRIAL if candidate.number else self.ledger.folder / ORIGINAL
 
     def ms(self, candidate: Candidate) -> float:
         """For each generated token. Two large files would not fit in memory together, so each is timed alone."""
@@ -79,7 +76,7 @@ class Judge:
             with GgufModel(self.file(candidate), self.targets.threads) as model:
                 once = 1 / model.speed(prompt=8, tokens=4, repeats=1).decoding
                 affordable = min(5, 0.3 * self.targets.minutes) / once
-                tokens = round(max(4, min(_TIMED_TOKENS, affordable / 3)))
+                tokens = round(max(4, min(_TIMED_TOKENS, affordable / 3, self.job.model.context - 12)))
                 repeats = round(max(3, min(9, affordable / tokens)))
                 rates = [model.speed(prompt=8, tokens=tokens, repeats=1).decoding for _ in range(repeats)]
                 candidate.latencies[where] = 1000 / max(rates)  # a busy moment can only slow it
@@ -119,6 +116,10 @@ class Judge:
 
     def perplexity(self, candidate: Candidate, split: str = "validation") -> float:
         return math.exp(math.fsum(candidate.losses[split]) / len(candidate.losses[split]))
+
+    def test_rise(self, candidate: Candidate) -> float:
+        """Return the percent by which perplexity on the test text is above the original's."""
+        return 100 * (self.perplexity(candidate, "test") / self.perplexity(self.original, "test") - 1)
 
     def drop(self, candidate: Candidate, split: str = "validation") -> Drop:
         """In percent of perplexity, paired by window.

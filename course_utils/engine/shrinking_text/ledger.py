@@ -1,7 +1,7 @@
 """What a search has made and measured so far, kept in its folder, so that a later call goes on from it."""
 
 import json
-import shutil
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,8 @@ from course_utils._system import CourseError, write_atomically
 from course_utils.engine.shrinking.ledger import LEDGER, WORK
 
 FORMAT = 1
+TRIAL = "trial.gguf"
+_WORK_FILES = ("model.layers.*.safetensors", "ends.*.safetensors", "validation.safetensors", "test.safetensors", TRIAL)
 
 
 @dataclass
@@ -53,8 +55,12 @@ class Ledger:
         return self.folder / WORK
 
     @classmethod
-    def open(cls, folder: Path, minutes: float) -> "Ledger":
-        """Work that was hurried is done afresh once there is twice the time for it."""
+    def open(cls, folder: Path, minutes: float, matrices: Collection[str], original_bytes: int) -> "Ledger":
+        """Return the folder's ledger, or a new one. The last two arguments describe the original as it is exported now.
+
+        Work that was hurried is done afresh once there is twice the time for it. So is work on another export:
+        release 2 left out a head that the config called tied.
+        """
         path = folder / LEDGER
         if path.exists():
             try:
@@ -65,11 +71,21 @@ class Ledger:
                 ledger = cls(folder, **stored)
             except (ValueError, KeyError, TypeError, AttributeError) as error:
                 raise CourseError(f"{path} is damaged.\nDelete it, and the search starts afresh.") from error
-            if not ledger.is_hurried or minutes < 2 * ledger.minutes:
+            is_stale = any(set(candidate.formats) != set(matrices) for candidate in ledger.candidates)
+            if not is_stale and (not ledger.is_hurried or minutes < 2 * ledger.minutes):
+                ledger._resize(original_bytes)
                 return ledger
             path.unlink()
-        shutil.rmtree(folder / WORK, ignore_errors=True)
+        for pattern in _WORK_FILES:  # by name, since the user may have put files there too
+            for file in list((folder / WORK).glob(pattern)):
+                file.unlink()
         return cls(folder, minutes)
+
+    def _resize(self, original_bytes: int) -> None:
+        """All candidates have the original's header, which grows with a further stop token or chat template."""
+        growth = original_bytes - self.candidates[0].bytes if self.candidates else 0
+        for candidate in self.candidates:
+            candidate.bytes += growth
 
     def save(self) -> None:
         stored = {"format": FORMAT, **asdict(self)}

@@ -6,9 +6,9 @@ from dataclasses import asdict
 from html import escape
 from typing import Any
 
-from course_utils._system import write_atomically
 from course_utils._system.environment import hardware, installed_version, versions
-from course_utils.engine.page import paragraphs, picture, write_page
+from course_utils.engine.outputs import Outputs
+from course_utils.engine.page import page_html, paragraphs, picture
 from course_utils.engine.report_files import FIGURES, PAGE
 from course_utils.engine.shrinking.judging import Standing
 from course_utils.engine.shrinking.report import FORMAT, how_it_was_made
@@ -20,14 +20,17 @@ from course_utils.language.llama.runtime import GgufModel
 from course_utils.lesson.tables import Table
 from course_utils.plots.candidates import candidates_png
 
-_USAGE = f"""from course_utils.language import GgufModel
+_USAGE = f"""# Run this in the folder that holds {MODEL}.
+from course_utils.language import GgufModel
 with GgufModel("{MODEL}") as model:
     print(model.generate("Once upon a time"))
-# Or with llama.cpp's own program: llama-completion -m {MODEL} -p "Once upon a time" -n 40"""
+"""
+_CHAT_USAGE = '    print(model.chat("What is the capital of France?"))\n'
+_PROGRAM_USAGE = f'# Or with llama.cpp\'s own program: llama-completion -m {MODEL} -no-cnv -p "Once upon a time" -n 40'
 
 
 def write_report(
-    judge: Judge, best: Standing[Candidate], is_out_of_time: bool, facts: Mapping[str, Any]
+    judge: Judge, best: Standing[Candidate], is_out_of_time: bool, facts: Mapping[str, Any], outputs: Outputs
 ) -> dict[str, Any]:
     standings, text = judge.standings(), judge.job.text
 
@@ -45,13 +48,17 @@ def write_report(
             "within_max_drop": standing.accepted,
         } | ({"test_perplexity": judge.perplexity(candidate, "test")} if tested else {})
 
-    report = {
+    missed = wording.missed(judge, best)
+    report: dict[str, Any] = {
         "format": FORMAT,
+        "model": judge.job.name,
         "targets": asdict(judge.targets),
-        "met": best.excess <= 1,
+        "met": not missed,
+        "missed": list(missed),
         "answer": wording.answer(judge, best),
         "certainty": wording.certainty(judge, best),
         "advice": wording.advice(judge, best, is_out_of_time),
+        "notes": None,
         "original": entry(standings[0], tested=True),
         "chosen": entry(best, tested=True) | {"formats": best.candidate.formats},
         "candidates": [entry(each) for each in standings[1:]],
@@ -59,23 +66,27 @@ def write_report(
         "validation_tokens": text.validation.tokens[: judge.ledger.scored_windows].numel(),
         "test_tokens": text.test.tokens[: judge.ledger.scored_windows].numel(),
         "samples": _samples(judge, best.candidate),
-        "usage": _USAGE,
-        **{name: facts[name] for name in ("dataset", "profile", "seed", "seconds")},
+        "usage": _USAGE + (_CHAT_USAGE if judge.job.vocabulary.templates else "") + _PROGRAM_USAGE,
+        **{name: facts[name] for name in ("checkpoint", "dataset", "profile", "seed", "seconds")},
         "hardware": hardware(),
         "versions": versions() | {name: installed_version(name) for name in ("gguf", "xllamacpp")},
     }
-    folder = judge.ledger.folder
-    write_atomically(folder / FIGURES, f"{json.dumps(report, indent=2)}\n".encode())
-    write_page(folder / PAGE, f"Shrinking a language model for {text.name}", report["answer"], _sections(report))
+    # Writing a report can add a note, on where the last one went.
+    while report["notes"] != (notes := [*wording.notes(judge), *outputs.notes]):
+        report["notes"] = notes
+        page = page_html(f"Shrinking {judge.job.name} for {text.name}", report["answer"], _sections(report))
+        outputs.write(FIGURES, f"{json.dumps(report, indent=2)}\n".encode())
+        outputs.write(PAGE, page.encode())
     return report
 
 
 def _samples(judge: Judge, best: Candidate) -> dict[str, str]:
-    prompt = judge.job.vocabulary.tokenizer.decode(judge.job.text.test.tokens[0, :16], skip_special_tokens=True)
+    length = min(16, judge.job.model.context // 4)
+    prompt = judge.job.vocabulary.tokenizer.decode(judge.job.text.test.tokens[0, :length], skip_special_tokens=True)
     samples = {"prompt": prompt}
     for name, candidate in (("original", judge.original), ("chosen", best)):
         with GgufModel(judge.file(candidate)) as model:
-            samples[name] = model.generate(prompt or " ", 16)
+            samples[name] = model.generate(prompt or " ", length)
     return samples
 
 
@@ -107,11 +118,12 @@ def _sections(report: Mapping[str, Any]) -> list[str]:
     samples = "\n".join(f"{name:<9}{text!r}" for name, text in report["samples"].items())
     return [
         picture(*candidates_png(report)),
-        paragraphs([report["certainty"], *report["advice"]]),
-        first,
-        by_kind,
-        f"<h2>How both go on from the test text</h2><pre>{escape(samples)}</pre>",
-        f"<h2>Using the file</h2><pre>{escape(report['usage'])}</pre>",
-        every,
-        how,
+        paragraphs([report["certainty"], *report["advice"], *report["notes"]]),
+        f"<h2>Using the file</h2><pre>{escape(report['usage'])}</pre>"
+        + paragraphs([f"{report['checkpoint']}/ holds the same values, as a folder that transformers opens."]),
+        f"<h2>How both files continue the test text</h2><pre>{escape(samples)}</pre>",
+        first and f"<h2>How the file was made</h2>{first}",
+        f"<h2>Formats</h2>{by_kind}",
+        f"<h2>The search</h2>{every}",
+        f"<h2>Settings and versions</h2>{how}",
     ]

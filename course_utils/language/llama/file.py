@@ -3,55 +3,18 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import gguf
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from course_utils._system import CourseError, progress_bar, user_path
+from course_utils._system import CourseError
 from course_utils._system.files import drafted
-from course_utils.language.llama.calibration import rounded_parts
-from course_utils.language.llama.grids import GRIDS, Stored
-from course_utils.language.llama.parts import ARCHITECTURES, Llama, from_network
+from course_utils.language.llama.grids import Stored
+from course_utils.language.llama.parts import ARCHITECTURES, Llama
 from course_utils.language.llama.rounding import to_nearest
 from course_utils.language.llama.vocabulary import Vocabulary
-from course_utils.language.model import LanguageModel
-from course_utils.language.text import TextSplit
-
-FORMATS = (*GRIDS, "F16")
-
-
-def save_gguf(
-    model: nn.Module,
-    tokenizer: Any,
-    path: str | Path,
-    format: str = "Q8_0",
-    *,
-    embedding: str | None = None,
-    calibration: TextSplit | None = None,
-) -> Path:
-    """A file that llama.cpp opens, with the tokenizer and its chat template.
-
-    The formats are Q4_0, IQ4_NL, Q5_0, Q8_0 and F16. `embedding` is that of the embedding and the head, if it differs.
-    Weights go to the nearest level. With `calibration` windows, they are rescaled as in AWQ and rounded by GPTQ.
-    """
-    if unknown := [each for each in (format, embedding or format) if str(each).upper() not in FORMATS]:
-        raise CourseError(f"There is no format {unknown[0]!r} here.\nChoose from {', '.join(FORMATS)}.")
-    parts = from_network(model.network if isinstance(model, LanguageModel) else model)
-    vocabulary = Vocabulary.of(tokenizer)
-    stored: dict[str, Stored] = {}
-    formats = {name: (format if ".layers." in name else embedding or format).upper() for name in parts.matrices}
-    for name in parts.shapes:
-        require_storable(parts.read(name), name)
-    if calibration is not None:
-        with progress_bar("rounding", parts.depth + 1, unit="block") as bar:
-            for versions in rounded_parts(parts, calibration.tokens, lambda name: (formats[name],)):
-                stored |= {name: only for name, each in versions.items() for only in each.values()}
-                bar.update()
-    write(user_path(path), parts, vocabulary, formats, lambda name, _: stored.get(name))
-    return user_path(path)
 
 
 def require_storable(weight: Tensor, name: str) -> None:
@@ -70,7 +33,7 @@ def write(
     architecture = ARCHITECTURES[type(model.skeleton).__name__]
     writer = gguf.GGUFWriter(None, architecture)
     _describe(writer, model, formats)
-    vocabulary.add_to(writer, model.config.vocab_size)
+    vocabulary.add_to(writer)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], model.depth)
     for name, shape in model.shapes.items():
         kind = gguf.GGMLQuantizationType[formats.get(name, "F32")]
@@ -96,6 +59,10 @@ def write(
             writer.close()
 
 
+def write_in_16_bits(path: Path, model: Llama, vocabulary: Vocabulary) -> None:
+    write(path, model, vocabulary, dict.fromkeys(model.matrices, "F16"), lambda name, format: None)
+
+
 def _describe(writer: gguf.GGUFWriter, model: Llama, formats: Mapping[str, str]) -> None:
     config, width = model.config, _head_width(model)
     weights = Counter[str]()
@@ -104,8 +71,7 @@ def _describe(writer: gguf.GGUFWriter, model: Llama, formats: Mapping[str, str])
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{weights.most_common(1)[0][0]}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_vocab_size(config.vocab_size)
-    # llama.cpp lets these architectures attend to everything, which is the same only inside a sliding window.
-    writer.add_context_length(getattr(config, "sliding_window", None) or config.max_position_embeddings)
+    writer.add_context_length(model.context)
     writer.add_block_count(model.depth)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)

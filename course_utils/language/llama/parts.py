@@ -11,13 +11,13 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from course_utils._system import CourseError
-from course_utils._system.errors import cause_of
+from course_utils._system.errors import cause_of, raise_if_out_of_resources
 from course_utils.language.llama.grids import GROUP
 from course_utils.language.model import import_transformers
 
 ARCHITECTURES = {"LlamaForCausalLM": "llama", "MistralForCausalLM": "llama", "Qwen2ForCausalLM": "qwen2"}
 """transformers' names, and llama.cpp's."""
-EMBEDDING, LAST_NORM = "model.embed_tokens.weight", "model.norm.weight"
+EMBEDDING, LAST_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 
 
 def require_family(architecture: str, name: str) -> None:
@@ -40,8 +40,10 @@ class Llama:
         require_family(type(self.skeleton).__name__, "This model")
         self.shapes = {name: tuple(each.shape) for name, each in self.skeleton.named_parameters()}
         self.matrices = [name for name, shape in self.shapes.items() if len(shape) == 2]
-        self.head = EMBEDDING if config.tie_word_embeddings else "lm_head.weight"
+        self.head = EMBEDDING if config.tie_word_embeddings else HEAD
         self.depth: int = config.num_hidden_layers
+        # llama.cpp lets these architectures attend to everything, which is the same only inside a sliding window.
+        self.context: int = getattr(config, "sliding_window", None) or config.max_position_embeddings
         self._require_what_llama_cpp_computes()
 
     def _require_what_llama_cpp_computes(self) -> None:
@@ -92,9 +94,7 @@ def block_path(index: int) -> str:
 def from_network(network: Any) -> Llama:
     require_family(type(network).__name__, "This model")
     weights = network.state_dict()
-    model = Llama(network.config, weights.__getitem__)
-    model.require_weights({name: tuple(each.shape) for name, each in weights.items()})
-    return model
+    return _whole_model(network.config, weights.__getitem__, {name: tuple(weights[name].shape) for name in weights})
 
 
 def from_files(config: Any, files: list[Path]) -> Llama:
@@ -112,7 +112,20 @@ def from_files(config: Any, files: list[Path]) -> Llama:
                 for name in file.keys():  # noqa: SIM118
                     places[name], shapes[name] = path, tuple(file.get_slice(name).get_shape())
         except (OSError, SafetensorError) as error:
+            raise_if_out_of_resources(error)
             raise CourseError(f"{path} cannot be read ({cause_of(error)}).\nCopy or download it again.") from error
+    return _whole_model(config, read, shapes)
+
+
+def _whole_model(config: Any, read: Callable[[str], Tensor], shapes: dict[str, tuple[int, ...]]) -> Llama:
+    """Build the model as transformers does, which believes the weights where the config says "tied"."""
+    if config.tie_word_embeddings and HEAD in shapes:
+        if EMBEDDING not in shapes:  # of two tied weights, safetensors may keep either name
+            renamed = {EMBEDDING if name == HEAD else name: shape for name, shape in shapes.items()}
+            return _whole_model(config, lambda name: read(HEAD if name == EMBEDDING else name), renamed)
+        if not torch.equal(read(HEAD), read(EMBEDDING)):
+            config = copy.deepcopy(config)
+            config.tie_word_embeddings = False
     model = Llama(config, read)
     model.require_weights(shapes)
     return model

@@ -15,9 +15,11 @@ import torch
 from torch import Tensor
 
 from course_utils._system import CourseError, user_path
+from course_utils._system.errors import raise_if_out_of_resources
 from course_utils.language.llama.grids import Stored
 
 _GREEDY = {"temperature": 0, "top_k": 1, "cache_prompt": False}
+_OTHER_FIX = "Check the prompt, and the tokenizer and the chat template that the file was written with."
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,19 @@ class GgufModel:
     def tokenize(self, text: str) -> list[int]:
         return list(self._ask("tokenize", content=text)["tokens"])
 
+    def prompt_tokens(self, text: str) -> list[int]:
+        """Return the tokens that `generate` reads, with those that the file puts around a text."""
+        return list(self._ask("tokenize", content=text, add_special=True)["tokens"])
+
+    def chat_prompt(self, messages: list[dict[str, str]], variables: dict[str, Any]) -> str:
+        """Return what the file's chat template makes of a conversation."""
+        return str(self._ask("apply-template", messages=messages, chat_template_kwargs=variables)["prompt"])
+
+    def stop_tokens(self) -> set[int]:
+        """Return the tokens that end a generation. llama.cpp lists them when it is asked to forbid them."""
+        reply = self._ask("completion", prompt=self.tokenize("a")[:1], n_predict=0, ignore_eos=True, **_GREEDY)
+        return {entry["token"] for entry in reply["generation_settings"]["logit_bias"]}
+
     def hidden(self, tokens: Tensor) -> Tensor:
         """What the head reads at each position of one window."""
         (reply,) = self._ask("embeddings", input=[tokens.tolist()])
@@ -99,7 +114,10 @@ class GgufModel:
         self._start(embedding=route == "embeddings")
         reply = self._send("POST", route, json.dumps(request))
         if "error" in reply:
-            raise CourseError(f"llama.cpp says: {reply['error']['message']}\nGive fewer tokens, or a larger `context`.")
+            message = " ".join(reply["error"]["message"].split())[:300]
+            is_too_long = "context" in message or "too large" in message
+            fix = "Give fewer tokens, or a larger `context`, up to the model's own." if is_too_long else _OTHER_FIX
+            raise CourseError(f"llama.cpp says: {message}\n{fix}")
         return reply
 
     def _send(self, method: str, route: str, body: str | None = None) -> Any:
@@ -115,8 +133,9 @@ class GgufModel:
             try:
                 self._server = self._runtime.Server(self._settings)
             except RuntimeError as error:
+                raise_if_out_of_resources(error)
                 raise CourseError(
-                    f"llama.cpp cannot open {self.path}.\nIt may be cut short: write it again."
+                    f"llama.cpp cannot open {self.path}.\nIt may be cut short: write it again. Or free some memory."
                 ) from error
             # A server that is closed before its loop runs waits for ever. This answer comes from that loop.
             self._send("GET", "slots")

@@ -1,10 +1,8 @@
-"""The clock for latency is replaced by the file's size, so that every decision is repeatable."""
-
 import json
 import shutil
 
 import gguf
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 import torch
 
@@ -13,20 +11,8 @@ from course_utils.cli import main
 from course_utils.engine.shrinking_text import rounding
 from course_utils.engine.shrinking_text.judging import Judge
 from course_utils.engine.shrinking_text.search import Search
-from course_utils.language.llama.runtime import GgufModel, Speed
+from course_utils.language.llama.runtime import GgufModel
 from tests import tiny_llamas
-
-
-@pytest.fixture(scope="module")
-def given(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("given")
-    (folder / "R&D notes.txt").write_text(tiny_llamas.prose()[:14_000], encoding="utf-8")
-    return tiny_llamas.folder(folder / "model"), folder / "R&D notes.txt"
-
-
-@pytest.fixture(autouse=True)
-def steady_clock(monkeypatch):
-    monkeypatch.setattr(GgufModel, "speed", lambda self, **_: Speed(1, 1e8 / self.path.stat().st_size))
 
 
 def types(path):
@@ -40,7 +26,8 @@ def test_a_size_is_met_by_a_mix_and_the_report_tells_the_truth(given, tmp_path, 
     assert report["met"] and 83_000 < report["chosen"]["bytes"] == size <= 85_000
     assert report["targets"]["max_drop"] == 10 and report["answer"] in capsys.readouterr().out
     assert len(types(tmp_path / "model.gguf")) > 1 and types(tmp_path / "original.gguf") == {"F16"}
-    assert "R&amp;D" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "<h1>Shrinking model for R&amp;D" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert (report["model"], report["checkpoint"], report["missed"]) == ("model", "checkpoint", [])
 
     trainable, tokenizer = language.load_language_model(tmp_path / "checkpoint")
     test = language.load_text(tokenizer, text).test
@@ -75,6 +62,7 @@ def test_the_limit_outranks_the_size(given, tmp_path, monkeypatch):
     assert main(["shrink", *map(str, flags)]) == 3
     report = json.loads((tmp_path / "report.json").read_text())
     assert 0.0015 < report["chosen"]["kl_divergence"] <= 0.003 and report["advice"][0].startswith("With --max-drop")
+    assert "at least" not in report["advice"][0] and "--size allows 70,000" in report["answer"].partition(". ")[0]
 
 
 def test_an_interrupted_search_ends_in_the_same_file(given, tmp_path, monkeypatch):
@@ -97,7 +85,16 @@ def test_an_interrupted_search_ends_in_the_same_file(given, tmp_path, monkeypatc
 def test_with_no_time_the_original_is_the_answer_and_more_time_starts_afresh(given, tmp_path):
     hurried = shrink(*given, size="80kB", minutes=1e-6, out=tmp_path)
     assert not hurried.met and "is the original" in repr(hurried) and "--minutes" in repr(hurried)
+    assert float(hurried.report["advice"][0].split()[-1].rstrip(".")) >= 1
+    assert "--minutes" not in repr(shrink(*given, size="10kB", minutes=1e-6, out=tmp_path))  # no time would reach it
     assert shrink(*given, size="80kB", out=tmp_path).met
+
+
+def test_a_test_loss_over_the_limit_is_the_first_sentence(given, tmp_path, monkeypatch):
+    monkeypatch.setattr(Judge, "test_rise", lambda _, candidate: 12.0)
+    done = shrink(*given, size="150kB", out=tmp_path)
+    assert not done.met and done.report["missed"] == ["max_drop"]
+    assert repr(done).startswith("Targets not met: the test loss, 12.00% in perplexity, is over the limit of 10%.")
 
 
 def test_with_little_time_the_rounding_is_plain_and_the_report_says_so(given, tmp_path, monkeypatch):
@@ -139,13 +136,14 @@ def test_refusals_come_before_the_weights(architecture, text, cause, given, tmp_
     (tmp_path / "text.txt").write_bytes(text)
     with pytest.raises(CourseError, match=cause):
         shrink(folder, None if "Bert" in architecture else tmp_path / "text.txt", out=tmp_path / "out")
-    assert not list((tmp_path / "out").iterdir())
+    assert not (tmp_path / "out").exists()
 
 
 def test_another_architecture_on_the_hub_costs_only_its_config(tmp_path, monkeypatch):
     (config := tmp_path / "config.json").write_text('{"architectures": ["MambaForCausalLM"]}')
     asked = set()
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name: asked.add(name) or config)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name, **__: asked.add(name) or config)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
     with pytest.raises(CourseError, match="hf:some/model is a MambaForCausalLM"):
         shrink("hf:some/model")
