@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from course_utils._system import CourseError, writable_folder, write_atomically
+from course_utils._system import CourseError, writable_folder
 from course_utils._system.allocator import keep_freed_memory
 from course_utils._system.devices import default_device, unused_gpu
 from course_utils._system.notices import hide_known_notices
@@ -21,9 +20,11 @@ from course_utils.data.sources import require_built_in
 from course_utils.language.model import TINY, LanguageModel, load_language_model
 from course_utils.language.text import TextData, load_text, read_text
 from course_utils.lesson.example_job import ExampleJob, example_job
+from course_utils.lesson.random_draws import repeat_random_draws
+from course_utils.lesson.saving import save_keeping_earlier
 from course_utils.profiles import Profile, Settings, read_settings
 from course_utils.recipes import Recipe
-from course_utils.storage.checkpoints import SUFFIX, Checkpoint, load_checkpoint, save_checkpoint
+from course_utils.storage.checkpoints import SUFFIX, Checkpoint, load_checkpoint
 
 _MADE_IN = {"baseline": "01", "subnet": "02", "pruned": "03"}
 _CURVE_POINTS = 6
@@ -53,14 +54,10 @@ class Lesson:
         return checkpoint
 
     def save(self, name: str, model: nn.Module, recipe: Recipe | None = None, **record: Any) -> None:
-        """Keep `model` as the learner's own `name`, for later lessons. An earlier one moves to `earlier/`."""
+        """Keep `model` as the learner's own `name`, for later lessons. A different one moves to `earlier/`."""
         path = self.folder / f"{name}{SUFFIX}"
-        before = path.read_bytes() if path.exists() else None
-        if before is not None:
-            stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(path.stat().st_mtime))
-            write_atomically(self.folder / "earlier" / f"{name}-{stamp}{SUFFIX}", before)
-        save_checkpoint(model, path, self.data, recipe=recipe, record={"seed": self.seed, **record})
-        aside = "" if before is None else " The one before it is in the folder `earlier` there."
+        replaced_another = save_keeping_earlier(model, path, self.data, recipe, {"seed": self.seed, **record})
+        aside = " The one before it is in the folder `earlier` there." if replaced_another else ""
         print(f"Saved as your own {name!r}, under COURSE_HOME in lessons/{self.data.name}.{aside}")
 
     def example_job(self, photos: str | Path | None = None) -> ExampleJob:
@@ -68,6 +65,7 @@ class Lesson:
 
         At `smoke` and on `shapes` nothing is downloaded: the course's ResNet20 and a drawn folder stand in.
         """
+        _require_text("PHOTOS", photos, "~/photos")
         offline = self.profile.name == "smoke" or self.data.name == SHAPES
         return example_job(self.folder.parents[1] / "cache", photos, offline, self.profile.images[0] or 3000)
 
@@ -91,6 +89,8 @@ def start_lesson(
     use_my_results: bool = False,
 ) -> Lesson:
     """Load the data and say what the lesson runs on. None means the environment variable, else the default."""
+    if use_my_results not in (True, False, None):  # the text "False" would count as true
+        raise CourseError(f"USE_MY_RESULTS is {use_my_results!r}.\nSet it to True or False, without quotes.")
     settings = _settings(profile, data, seed, home)
     require_built_in(settings.data)
     device = default_device()
@@ -125,6 +125,8 @@ def start_language_lesson(
     home: str | Path | None = None,
 ) -> LanguageLesson:
     """Like `start_lesson`, with a language model and a text in place of images."""
+    _require_text("MODEL", model, TINY)
+    _require_text("TEXT", text, "~/book.txt")
     settings = _settings(profile, None, seed, home)
     device, folder = default_device(), writable_folder(settings.home / "lessons" / "language")
     if text is not None:
@@ -139,13 +141,35 @@ def start_language_lesson(
 
 
 def _settings(profile: str | None, data: str | Path | None, seed: int | None, home: str | Path | None) -> Settings:
+    _require_text("PROFILE", profile, "quick")
+    _require_text("DATA", data, SHAPES)
+    _require_text("HOME", home, "~/course")
+    if isinstance(home, str) and home != "drive" and home.strip().lower() == "drive":
+        # It would be taken for a local folder, which Colab deletes with the session.
+        raise CourseError(
+            f'HOME is {home!r}.\nWrite "drive" for Google Drive, or "./{home}" for a folder of that name.'
+        )
     hide_known_notices()
     keep_freed_memory()
     return read_settings(profile=profile, data=data, seed=seed, home=home)
 
 
+def _require_text(setting: str, value: object, example: str) -> None:
+    if not isinstance(value, str | os.PathLike | None):
+        raise CourseError(
+            f'{setting} is {value!r}, which is not text.\nGive text in quotes, such as "{example}", or None.'
+        )
+    # In "C:\new\text.txt", Python reads a line break and a tab.
+    if isinstance(value, str) and any(character < " " for character in value):
+        raise CourseError(
+            f"{setting} is {value!r}: Python has read a backslash as the start of a special character.\n"
+            "Write the path with / in place of each backslash."
+        )
+
+
 def _begin(settings: Settings, subject: object, device: torch.device) -> None:
     torch.manual_seed(settings.seed)
+    repeat_random_draws(settings, device)
     torch.backends.cudnn.allow_tf32 = False  # lessons check hand-written results to float32's precision
     spare_the_cuda_compiler()
     print(f"{subject}\nprofile {settings.profile.name}, seed {settings.seed}, device {device}")

@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,6 +27,24 @@ def test_saving_again_keeps_the_earlier_result(small_resnet):
     lesson.save("baseline", ResNet(8))
     (earlier,) = (lesson.folder / "earlier").iterdir()
     assert same_weights(load_checkpoint(earlier).model, small_resnet)
+
+
+def test_saving_the_same_result_again_adds_no_copy(small_resnet, capsys):
+    lesson = start_lesson()
+    for _ in range(2):
+        lesson.save("baseline", small_resnet, seconds=1.5)
+    assert [path.name for path in lesson.folder.iterdir()] == ["baseline.safetensors"]
+    assert "earlier" not in capsys.readouterr().out
+
+
+def test_every_earlier_file_is_kept_even_a_damaged_one_or_two_of_the_same_second(small_resnet):
+    lesson = start_lesson()
+    path = lesson.folder / "baseline.safetensors"
+    for content in (b"first", b"second"):
+        path.write_bytes(content)
+        os.utime(path, (1e9, 1e9))
+        lesson.save("baseline", small_resnet)
+    assert {earlier.read_bytes() for earlier in (lesson.folder / "earlier").iterdir()} == {b"first", b"second"}
 
 
 def test_shortening_shares_a_lessons_time_and_never_lengthens():
