@@ -25,7 +25,10 @@ LARGE_PICTURE = 200_000  # characters
 
 
 def mark_slides(notebook: nbformat.NotebookNode) -> None:
-    """A heading starts a slide, other prose goes below it, and code appears after its prose. Set-up is left out."""
+    """A heading starts a slide, other prose goes below it, and code appears after its prose. Set-up is left out.
+
+    These types are for Jupyter's own slide shows. A cell that someone marked as skip or notes keeps its type.
+    """
     setting_up = False
     for cell in notebook.cells:
         is_prose, tags = cell.cell_type == "markdown", cell.metadata.get("tags", [])
@@ -37,7 +40,8 @@ def mark_slides(notebook: nbformat.NotebookNode) -> None:
             if is_prose
             else "fragment"
         )
-        cell.metadata["slideshow"] = {"slide_type": "skip" if setting_up else kind}
+        if cell.metadata.get("slideshow", {}).get("slide_type") not in ("skip", "notes"):
+            cell.metadata["slideshow"] = {"slide_type": "skip" if setting_up else kind}
         setting_up = setting_up and "settings" not in tags
 
 

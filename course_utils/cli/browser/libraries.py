@@ -53,7 +53,6 @@ REVEAL = Library(
     {
         "dist/reveal.js": "aa1bbbf2617b23a623b23612cb3c5bdb63de512e652bf20fcfa832b045d37844",
         "dist/reveal.css": "615ee850cbbb98a0f688b60ed37b21819a3f54c9f3e6f20e33e63693ab74a0c0",
-        "dist/theme/white.css": "41e9507d97eb13ce6804645a9ce9f16220ddc3bfd6e7888aa3a0b5f61777d8f3",
     },
 )
 LIBRARIES = (RUNTIME, MATHJAX, REVEAL)
