@@ -1,5 +1,6 @@
 """Getting the lessons in front of a learner."""
 
+import argparse
 import importlib.util
 import json
 import os
@@ -9,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from course_utils._system import CourseError, user_path, write_atomically
 from course_utils._system.environment import pip_command
@@ -42,9 +44,12 @@ def notebooks_in(folder: Path) -> list[Path]:
 
 def copy_lessons(folder: Path, *, student: bool = False, solved: bool = False) -> None:
     """A `student`'s copy has no outputs, which would give the predictions away. `solved` fills in the labs."""
+    for place in (folder, folder / LABS):
+        if os.path.lexists(place) and not place.is_dir():
+            raise CourseError(f"{place} exists, and is not a folder.\nMove it, or name another folder.")
     for lesson in notebooks_in(NOTEBOOKS):
         target = folder / lesson.relative_to(NOTEBOOKS)
-        if target.exists():
+        if os.path.lexists(target):  # a link is the user's too, even while it leads nowhere
             print(f"kept    {target}")
             continue
         notebook = read_notebook(lesson)
@@ -81,11 +86,23 @@ def open_lab(options: list[str]) -> int:
     for name in ("COURSE_PHOTOS", "COURSE_PREPARED", "COURSE_LANGUAGE_MODEL"):
         if os.environ.get(name) and (path := user_path(os.environ[name])).exists():
             os.environ[name] = str(path.absolute())
-    command = [sys.executable, "-m", "jupyterlab", str(first), *options]
+    command = [sys.executable, "-m", "jupyterlab", str(first), *options, *_address_options(first, options)]
     if os.name != "nt":
         os.execv(command[0], command)
     signal.signal(signal.SIGINT, lambda *_: None)  # JupyterLab answers Ctrl-C itself
     return subprocess.call(command)
+
+
+def _address_options(first: Path, options: list[str]) -> list[str]:
+    """Return the option that makes the printed address open `first`. JupyterLab tells only a browser that it starts."""
+    if not first.is_file() or any("default_url" in option for option in options):
+        return []
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--notebook-dir", "--ServerApp.root_dir", dest="root", nargs="?")
+    root = user_path(parser.parse_known_args(options)[0].root or first.parent).absolute()
+    if not first.is_relative_to(root):
+        return []  # JupyterLab refuses that itself
+    return [f"--LabApp.default_url=/lab/tree/{quote(first.relative_to(root).as_posix())}"]
 
 
 def _first_in(path: Path) -> Path:
