@@ -2,20 +2,23 @@
 
 import json
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
 from docutils import nodes
+from sphinx.search import SearchEnglish
 from sphinx.util.logging import getLogger
 
 from course_utils import CourseError, export_onnx, load_checkpoint
 from course_utils.cli.browser import libraries
 from course_utils.data._readers.image_files import CENTRAL_SQUARE
-from course_utils.engine.trial import write_trial
+from course_utils.engine.report_files import TRIAL
+from course_utils.engine.trial import trial_html
 
 project = html_title = "Neural-network compression, measured"
 root_doc = "index"
-include_patterns = ["index.md", "docs/*.md", "notebooks/*.ipynb", "notebooks/labs/*.ipynb"]
+include_patterns = ["index.md", "CHANGELOG.md", "docs/*.md", "notebooks/*.ipynb", "notebooks/labs/*.ipynb"]
 extensions = ["myst_nb"]
 nb_execution_mode = "off"
 myst_enable_extensions = ["dollarmath"]
@@ -23,6 +26,22 @@ myst_dmath_double_inline = True
 myst_heading_anchors = 3
 html_theme = "furo"
 html_show_copyright = False
+
+SEARCH_WORD = r"\b\w\w?:\w\w?\b|\w+"
+
+
+class SearchWithRatios(SearchEnglish):
+    """Keeps 2:4 and N:M as words. Sphinx would divide them, and then drop the numbers."""
+
+    js_splitter_code = f"function splitQuery(query) {{ return query.match(/{SEARCH_WORD}/g) ?? []; }}"
+
+    def split(self, input: str) -> list[str]:
+        return re.findall(SEARCH_WORD, input, re.ASCII)
+
+
+def keep_latex_out_of_search(app: Any, page: nodes.document) -> None:
+    for formula in [*page.findall(nodes.math), *page.findall(nodes.math_block)]:
+        formula["classes"].append("no-search")
 
 
 def describe_plots(app: Any, page: nodes.document, name: str) -> None:
@@ -51,10 +70,13 @@ def build_trial(app: Any) -> None:
     for name, file in files.items():
         stored = load_checkpoint(name, "cifar10")
         export_onnx(stored.model, folder / file, classes=stored.classes)
-    write_trial(folder, files, stored.classes, stored.image_shape, CENTRAL_SQUARE)
+    page = trial_html(files, stored.classes, stored.image_shape, CENTRAL_SQUARE)
+    (folder / TRIAL).write_text(page, encoding="utf-8")
 
 
 def setup(app: Any) -> None:
+    app.add_search_language(SearchWithRatios)
+    app.connect("doctree-read", keep_latex_out_of_search)
     app.connect("config-inited", bring_scripts)
     app.connect("builder-inited", build_trial)
     app.connect("doctree-resolved", describe_plots)
@@ -62,3 +84,4 @@ def setup(app: Any) -> None:
 
 html_static_path = ["_static"]
 html_css_files = ["course.css"]
+html_js_files = ["course.js"]

@@ -42,8 +42,21 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
+def _language_model_advice(folder: Path) -> str:
+    cause = f"{folder} holds a language model, and `try` is for models that classify photos."
+    model = folder / "model.gguf"
+    if not model.is_file():
+        return f"{cause}\nIt has no model.gguf yet: repeat the `shrink` command that made it."
+    return (
+        f'{cause}\nTo let it write, run `llama-completion -m "{model}" -p "Once upon a time" -n 40` from llama.cpp, '
+        f"or copy the Python lines from {folder / PAGE}."
+    )
+
+
 def trial_server(folder: Path, port: int) -> ThreadingHTTPServer:
     """It answers only this machine, and only with the two pages and what they need."""
+    if any(folder.glob("*.gguf")):
+        raise CourseError(_language_model_advice(folder))
     if not (folder / "run.json").is_file():
         raise CourseError(f"{folder} is no folder of `run` or `shrink`.\nName the one that holds report.html.")
     if not (folder / TRIAL).is_file():

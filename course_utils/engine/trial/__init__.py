@@ -3,9 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from importlib import resources
-from pathlib import Path
 
-from course_utils._system import write_atomically
 from course_utils.data._readers.image_files import Framing
 from course_utils.engine.report_files import TRIAL
 
@@ -28,9 +26,3 @@ def trial_html(files: Mapping[str, str], classes: Sequence[str], image_shape: Se
     page, script = (resources.files(__name__).joinpath(name).read_text("utf-8") for name in ("page.html", "page.js"))
     as_text = json.dumps(settings).replace("<", "\\u003c")  # or a class's name could end the element
     return page.replace("$script", script).replace("$settings", as_text)
-
-
-def write_trial(
-    folder: Path, files: Mapping[str, str], classes: Sequence[str], image_shape: Sequence[int], framing: Framing
-) -> None:
-    write_atomically(folder / TRIAL, trial_html(files, classes, image_shape, framing).encode())

@@ -2,6 +2,7 @@ const find = (selector) => document.querySelector(selector);
 const settings = JSON.parse(find("#settings").textContent);
 const { width, height, classes } = settings;
 const canvas = Object.assign(find("canvas"), { width, height });
+const RUNTIME = "./onnxruntime-web/dist";
 const TIMING_MS = 600, MOST_TURNS = 50, SHOWN_CLASSES = 3, LISTED_CLASSES = 12;
 
 function element(tag, ...children) {
@@ -15,6 +16,72 @@ function say(text, isProblem = false) {
   find("#status").classList.toggle("problem", isProblem);
 }
 
+const sizeOf = (bytes) => (bytes < 1e6 ? `${Math.round(bytes / 1e3)} kB` : `${(bytes / 1e6).toFixed(1)} MB`);
+
+class DownloadFailure extends Error {
+  constructor(name, cause = "Check the connection") {
+    super(`The download of ${name} failed. ${cause}, and try again.`);
+  }
+}
+
+const downloads = new Map(); // so that another try fetches only what is missing
+
+async function download(address, name) {
+  if (downloads.has(address)) return downloads.get(address);
+  const fail = () => Promise.reject(new DownloadFailure(name));
+  const progress = find("progress");
+  progress.removeAttribute("value");
+  say(`Downloading ${name}…`);
+  const response = await fetch(address).catch(fail);
+  if (response.status === 404) {
+    throw new DownloadFailure(name, "The file is missing. Repeat the command that made this folder");
+  }
+  // A network that wants a login answers with its own page.
+  if (!response.ok || response.headers.get("Content-Type")?.startsWith("text/html")) return fail();
+  // The length of a compressed answer is not that of the file.
+  const total = response.headers.has("Content-Encoding") ? 0 : Number(response.headers.get("Content-Length"));
+  const reader = response.body.getReader(), chunks = [];
+  let received = 0;
+  for (;;) {
+    const { done, value } = await reader.read().catch(fail);
+    if (done) break;
+    chunks.push(value);
+    received += value.length;
+    if (total) progress.value = received / total;
+    say(`Downloading ${name}: ${sizeOf(received)}${total ? ` of ${sizeOf(total)}` : ""}`);
+  }
+  downloads.set(address, new Uint8Array(await new Blob(chunks).arrayBuffer()));
+  return downloads.get(address);
+}
+
+let failedImports = 0;
+
+async function loadRuntime() {
+  const binary = await download(`${RUNTIME}/ort-wasm-simd-threaded.wasm`, "the runtime");
+  // A browser remembers that an import failed, so the next try needs another address.
+  const ort = await import(`${RUNTIME}/ort.wasm.bundle.min.mjs?try=${failedImports}`).catch(() => {
+    failedImports++;
+    throw new DownloadFailure("the runtime");
+  });
+  Object.assign(ort.env.wasm, { numThreads: 1, wasmBinary: binary });
+  return ort;
+}
+
+async function loadModel(ort, { title, file }) {
+  const bytes = await download(file, file), size = sizeOf(bytes.length);
+  find("progress").removeAttribute("value");
+  say(`Starting ${file}…`);
+  const session = await ort.InferenceSession.create(bytes).catch((error) => {
+    throw new Error(`${file} does not run in this browser (${error.message ?? error}).`);
+  });
+  const run = async (pixels) => {
+    const outputs = await session.run({ images: new ort.Tensor("float32", pixels, [1, 3, height, width]) });
+    return Array.from(outputs[session.outputNames[0]].data);
+  };
+  const facts = element("p", size), answers = element("ol");
+  return { size, run, facts, answers, card: element("article", element("h2", title), facts, answers) };
+}
+
 async function loadModels() {
   if (location.protocol === "file:") {
     throw new Error(
@@ -22,26 +89,16 @@ async function loadModels() {
       "For the course's site, use: python -m http.server --directory FOLDER"
     );
   }
-  const ort = await import("./onnxruntime-web/dist/ort.wasm.bundle.min.mjs");
-  ort.env.wasm.numThreads = 1;
-  const models = [];
-  for (const { title, file } of settings.models) {
-    const response = await fetch(file);
-    if (!response.ok) throw new Error(`${file} is missing. Repeat the command that made this folder.`);
-    const bytes = new Uint8Array(await response.arrayBuffer());
-    const size = bytes.length < 1e6 ? `${Math.round(bytes.length / 1e3)} kB` : `${(bytes.length / 1e6).toFixed(1)} MB`;
-    const session = await ort.InferenceSession.create(bytes).catch((error) => {
-      throw new Error(`${file} does not run in this browser (${error.message ?? error}).`);
-    });
-    const run = async (pixels) => {
-      const outputs = await session.run({ images: new ort.Tensor("float32", pixels, [1, 3, height, width]) });
-      return Array.from(outputs[session.outputNames[0]].data);
-    };
-    const facts = element("p", size), answers = element("ol");
-    find("#models").append(element("article", element("h2", title), facts, answers));
-    models.push({ size, run, facts, answers });
+  find("progress").hidden = false;
+  try {
+    const ort = await loadRuntime(), models = [];
+    for (const model of settings.models) models.push(await loadModel(ort, model));
+    find("#models").append(...models.map((model) => model.card));
+    downloads.clear();
+    return models;
+  } finally {
+    find("progress").hidden = true;
   }
-  return models;
 }
 
 // Cropped as the course crops its images, on white, with the channels first and values from 0 to 1.
@@ -69,13 +126,13 @@ async function medianTimes(models, pixels) {
       times[at].push(performance.now() - before);
     }
   } while (performance.now() - started < TIMING_MS && times[0].length < MOST_TURNS);
-  return times.map((each) => each.sort((a, b) => a - b)[each.length >> 1]);
+  return times.map((turns) => turns.sort((a, b) => a - b)[turns.length >> 1]);
 }
 
 function likeliest(logits) {
   const most = logits.reduce((a, b) => Math.max(a, b));
   const odds = logits.map((logit) => Math.exp(logit - most)), sum = odds.reduce((a, b) => a + b);
-  return odds.map((each, at) => ({ at, name: classes[at] ?? `class ${at}`, percent: (100 * each) / sum }))
+  return odds.map((weight, at) => ({ at, name: classes[at] ?? `class ${at}`, percent: (100 * weight) / sum }))
     .sort((a, b) => b.percent - a.percent).slice(0, SHOWN_CLASSES);
 }
 
@@ -108,14 +165,42 @@ async function classify(models, file) {
   say(Math.min(...times) ? `${verdict} The compressed model is ${speed} here.` : verdict);
 }
 
-const complain = (error) => say(error.message ?? String(error), true);
-let loading, queue = Promise.resolve();
-const loaded = () => (loading ??= loadModels());
+let models, lastPhoto, queue = Promise.resolve();
 
-function take(file) {
-  if (file) queue = queue.then(loaded).then((models) => classify(models, file)).catch(complain);
+// Loads the models if that has not been done, and classifies the photo if there is one.
+async function respond(photo) {
+  find("button").hidden = true;
+  try {
+    models ??= await loadModels();
+    if (photo) await classify(models, photo);
+    else say("Ready for a photo.");
+  } catch (error) {
+    say(error.message ?? String(error), true);
+    find("button").hidden = !(error instanceof DownloadFailure);
+  }
 }
 
+function enqueue(photo) {
+  queue = queue.then(() => respond(photo));
+}
+
+function take(file) {
+  if (!file) return;
+  lastPhoto = file;
+  enqueue(file);
+}
+
+// The site has a switch between light and dark, which overrides the system's choice.
+function followTheme(site) {
+  const follow = () => {
+    const { theme } = site.dataset;
+    document.documentElement.style.colorScheme = ["light", "dark"].includes(theme) ? theme : "";
+  };
+  new MutationObserver(follow).observe(site, { attributeFilter: ["data-theme"] });
+  follow();
+}
+
+find("button").addEventListener("click", () => enqueue(lastPhoto));
 find("input").addEventListener("change", ({ target }) => {
   take(target.files[0]);
   target.value = ""; // so that the same file can be chosen again
@@ -133,7 +218,8 @@ if (frameElement) {
   // On the site's front page, the runtime is fetched only for those who try it.
   find("h1").remove();
   say("");
+  followTheme(frameElement.ownerDocument.body);
   new ResizeObserver(() => (frameElement.style.height = `${document.body.offsetHeight}px`)).observe(document.body);
 } else {
-  queue = loaded().then(() => say("Ready for a photo."), complain);
+  enqueue();
 }

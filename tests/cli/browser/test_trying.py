@@ -1,4 +1,6 @@
+import io
 import re
+import threading
 import urllib.error
 import urllib.request
 
@@ -10,7 +12,7 @@ from course_utils import OnnxModel, export_onnx, load_checkpoint
 from course_utils.cli import main
 from course_utils.cli.browser import trying
 from course_utils.data._readers.image_files import CENTRAL_SQUARE, Framing
-from course_utils.engine.trial import write_trial
+from course_utils.engine.trial import trial_html
 
 FILES = {"baseline": "baseline.onnx", "compact": "model.onnx"}
 CLASSES = [f"</script><b>{number} $script" for number in range(10)]
@@ -25,9 +27,13 @@ def folder(tmp_path_factory):
     return folder
 
 
+def write_page(folder, framing=CENTRAL_SQUARE):
+    (folder / "try.html").write_text(trial_html(FILES, CLASSES, (3, 32, 32), framing), encoding="utf-8")
+
+
 @pytest.fixture
 def opened(folder, page, serving):
-    write_trial(folder, FILES, CLASSES, (3, 32, 32), CENTRAL_SQUARE)
+    write_page(folder)
     with serving(trying.trial_server(folder, 0)) as address:
         page.goto(address)
         page.get_by_text("Ready for a photo").wait_for()
@@ -54,7 +60,7 @@ def test_the_browser_gives_the_answers_of_the_native_runtime(opened, folder, sha
 
 @pytest.mark.parametrize("framing", [CENTRAL_SQUARE, Framing(0.75), Framing(0.75, squeezed=True)])
 def test_a_photo_is_turned_and_cropped_as_the_course_does_it(opened, folder, framing, tmp_path):
-    write_trial(folder, FILES, CLASSES, (3, 32, 32), framing)
+    write_page(folder, framing)
     opened.reload()
     down, across = np.mgrid[:200, :400]
     upright = Image.fromarray(np.uint8(np.dstack([down * 255 / 200, across * 255 / 400, 0 * down])))
@@ -76,6 +82,55 @@ def test_a_dropped_file_that_is_no_image_is_named_and_the_page_goes_on(opened, t
     assert opened.locator("li").count() == 6
 
 
+def test_each_failed_download_is_named_and_can_be_tried_again(folder, page, serving, tmp_path):
+    write_page(folder)
+    failures = {
+        "**/*.wasm": lambda route: route.abort(),
+        "**/*.mjs*": lambda route: route.fulfill(status=503),
+        "**/model.onnx": lambda route: route.fulfill(content_type="text/html", body="Log in to this network"),
+    }
+    for address, failure in failures.items():
+        page.route(address, failure, times=1)
+    with serving(trying.trial_server(folder, 0)) as address:
+        page.goto(address)
+        for name in ("the runtime", "the runtime", "model.onnx"):
+            page.get_by_role("button", name="Try again").wait_for()
+            assert page.inner_text("#status").startswith(f"The download of {name} failed.")
+            page.get_by_role("button", name="Try again").click()
+        choose(page, Image.new("L", (50, 40)), tmp_path / "grey.png")
+    assert page.locator("article").count() == 2 and page.locator("progress").is_hidden()
+
+
+def test_the_page_shows_how_much_has_been_downloaded(folder, page, serving, monkeypatch):
+    seen, answer = threading.Event(), trying._Handler.do_GET
+
+    def answer_with_a_pause(handler):
+        if handler.path.endswith(".wasm"):
+            write = handler.wfile.write
+            handler.wfile.write = lambda data: (
+                write(data) if len(data) < 2e6 else (write(data[:2_000_000]), seen.wait(60), write(data[2_000_000:]))
+            )
+        answer(handler)
+
+    monkeypatch.setattr(trying._Handler, "do_GET", answer_with_a_pause)
+    write_page(folder)
+    with serving(trying.trial_server(folder, 0)) as address:
+        page.goto(address)
+        page.get_by_text(re.compile(r"Downloading the runtime: 2\.0 MB of \d+\.\d MB")).wait_for()
+        assert (
+            page.locator("progress").is_visible() and 0 < page.evaluate("document.querySelector('progress').value") < 1
+        )
+        seen.set()
+        page.get_by_text("Ready for a photo").wait_for()
+
+
+def test_the_page_follows_dark_mode(folder, page):
+    write_page(folder)
+    page.emulate_media(color_scheme="dark")
+    page.goto((folder / "try.html").as_uri())
+    assert np.asarray(Image.open(io.BytesIO(page.screenshot())).convert("L")).mean() < 50
+
+
 def test_opened_from_the_disk_it_names_the_command(opened, folder):
     opened.goto((folder / "try.html").as_uri())
     assert "start.py try FOLDER" in opened.locator("#status.problem").inner_text()
@@ -86,7 +141,7 @@ def test_opened_from_the_disk_it_names_the_command(opened, folder):
 )
 def test_nothing_else_is_served_and_to_nobody_else(folder, serving, monkeypatch, path, host):
     monkeypatch.setattr(trying, "fetched", lambda _: folder)
-    write_trial(folder, FILES, CLASSES, (3, 32, 32), CENTRAL_SQUARE)
+    write_page(folder)
     with serving(trying.trial_server(folder, 0)) as address:
         assert urllib.request.urlopen(f"{address}model.onnx").read() == (folder / "model.onnx").read_bytes()
         with pytest.raises(urllib.error.HTTPError, match="404"):
@@ -95,7 +150,13 @@ def test_nothing_else_is_served_and_to_nobody_else(folder, serving, monkeypatch,
 
 @pytest.mark.parametrize(
     ("files", "cause"),
-    [([], "no folder of `run`"), (["run.json"], "Repeat the command"), (["run.json", "try.html"], "Port 70000")],
+    [
+        ([], "no folder of `run`"),
+        (["run.json"], "Repeat the command"),
+        (["run.json", "try.html"], "Port 70000"),
+        (["run.json", "model.gguf"], "llama-completion -m"),
+        (["run.json", "original.gguf"], "no model.gguf yet"),
+    ],
 )
 def test_what_cannot_be_served_is_explained(tmp_path, monkeypatch, capsys, files, cause):
     monkeypatch.setattr(trying, "fetched", lambda _: tmp_path)
