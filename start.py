@@ -9,6 +9,7 @@ python start.py --help   lists the other commands
 from __future__ import annotations  # so that an old Python gets as far as the message about it
 
 import hashlib
+import itertools
 import json
 import os
 import platform
@@ -95,6 +96,22 @@ def prefer_cpu_wheels() -> None:
         print("PyTorch's CPU wheels could not be had. The usual ones work, and take over 4 GB more.", file=sys.stderr)
 
 
+def has_environment() -> bool:
+    """Make VENV an environment with pip, and return whether that worked. The user's own packages are never deleted."""
+    # A prepared folder's wheels fit only this version of Python.
+    check = f"import sys; sys.exit(sys.version_info[:2] != {sys.version_info[:2]})" if KIT.exists() else "pass"
+    if succeeds(PYTHON, "-c", check, quietly=True):
+        return succeeds(PYTHON, "-m", "pip", "--version", quietly=True) or succeeds(PYTHON, "-m", "ensurepip")
+    if VENV.is_dir() and any(VENV.iterdir()):
+        names = (VENV.with_name(f"{VENV.name}.old{number}") for number in itertools.count(1))
+        try:
+            kept = VENV.rename(next(name for name in names if not name.exists()))
+        except OSError:
+            return False
+        print(f"The old environment cannot be used. It is now {kept}, which you may delete.", file=sys.stderr)
+    return succeeds(sys.executable, "-m", "venv", VENV)
+
+
 def install() -> None:
     if PYTHON.exists() and STAMP.exists() and STAMP.read_text() == wanted_stamp():
         return
@@ -106,14 +123,15 @@ def install() -> None:
             "Use that Python, or run `prepare --offline` on a machine like this one."
         )
     print(f"Installing the course into {VENV}. The first time, this takes several minutes.", file=sys.stderr)
-    is_usable = not KIT.exists() and succeeds(PYTHON, "-m", "pip", "--version", quietly=True)
-    if not is_usable and not succeeds(sys.executable, "-m", "venv", "--clear", VENV):
+    if not has_environment():
         sys.exit(
             f"Could not create {VENV}.\n"
             "Check that you can write there. On Debian and Ubuntu, install the package python3-venv."
         )
     if KIT.exists():
-        is_done = pip_installs("--no-index", "--find-links", WHEELS, f"{WHEELS}/{course_wheel().name}[{KIT_EXTRAS}]")
+        # Forced, because a newer folder may hold another wheel under the same version number.
+        source = ("--no-index", "--force-reinstall", "--find-links", WHEELS)
+        is_done = pip_installs(*source, f"{WHEELS}/{course_wheel().name}[{KIT_EXTRAS}]")
     else:
         prefer_cpu_wheels()
         is_done = pip_installs("-r", "requirements.txt")

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from course_utils._system import CourseError, progress_bar, user_path
 from course_utils._system.devices import default_device, half_precision, repeatable_cudnn, seeded, views_may_copy
-from course_utils._system.errors import cause_of
+from course_utils._system.errors import cause_of, raise_if_out_of_resources
 from course_utils._system.settings import checked_seed
 from course_utils.data.augmentation import scaled_down
 from course_utils.data.protocol import Data, Examples
@@ -139,6 +139,7 @@ def _require_any_size(model: nn.Module, images: Tensor) -> None:
         with evaluating(model):
             model(scaled_down(images, 0))
     except (RuntimeError, AssertionError, ValueError) as error:
+        raise_if_out_of_resources(error)
         raise CourseError(
             f"The recipe has small_images, but this model does not take half-size images ({cause_of(error)}).\n"
             "Leave small_images at 0. It is for networks that end in global pooling, as ResNets do."

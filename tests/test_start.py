@@ -1,4 +1,5 @@
 import os
+import venv
 from contextlib import nullcontext
 
 import pytest
@@ -93,3 +94,35 @@ def test_a_machine_without_wheels_is_told_at_once(commands, monkeypatch, system,
 
 def test_the_environments_programs_come_first_on_the_path():
     assert start.environment()["PATH"].split(os.pathsep)[0] == str(start.PYTHON.parent)
+
+
+@pytest.fixture
+def own_environment(monkeypatch, tmp_path):
+    """A .venv without pip, as uv makes them, with a file of the user's. Only pip itself is left out."""
+    folder = tmp_path / ".venv"
+    venv.create(folder, symlinks=os.name != "nt")
+    (folder / "mine.py").write_text("mine")
+    python = folder / start.PYTHON.relative_to(start.VENV)
+    for name, value in {"VENV": folder, "PYTHON": python, "STAMP": folder / "stamp", "obstacle": lambda: None}.items():
+        monkeypatch.setattr(start, name, value)
+    succeeds = start.succeeds
+
+    def without_pip(*command, **options):
+        if "install" in command or "ensurepip" in command:
+            return True
+        return succeeds(*command, *["--without-pip"] * ("venv" in command), **options)
+
+    monkeypatch.setattr(start, "succeeds", without_pip)
+    return folder
+
+
+def test_an_environment_without_pip_keeps_what_is_in_it(own_environment):
+    start.install()
+    assert (own_environment / "mine.py").read_text() == "mine" and start.STAMP.exists()
+
+
+def test_an_environment_whose_python_is_gone_is_moved_aside(own_environment, capfd):
+    start.PYTHON.unlink()
+    start.install()
+    assert own_environment.with_name(".venv.old1").joinpath("mine.py").exists() and start.PYTHON.exists()
+    assert ".venv.old1" in capfd.readouterr().err

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from course_utils._system.errors import CourseError
+from course_utils._system.errors import CourseError, raise_if_out_of_resources
 
 
 def user_path(path: str | Path) -> Path:
@@ -25,6 +25,8 @@ def writable_folder(folder: Path) -> Path:
         probe.unlink()
         return folder
     except OSError as error:
+        error.filename = str(folder)  # and not the probe's name
+        raise_if_out_of_resources(error)
         raise CourseError(
             f"Cannot write to the folder {folder}: {error.strerror}.\n"
             "Choose a folder that you can write to, with --out or COURSE_HOME."
@@ -47,9 +49,10 @@ def drafted(path: Path) -> Iterator[Path]:
             os.fsync(file.fileno())
         _replace(draft, path)
     except OSError as error:
+        reason, error.filename = error.strerror or str(error), str(path)  # and not the draft's name
+        raise_if_out_of_resources(error)
         raise CourseError(
-            f"Cannot write {path}: {error.strerror or error}.\n"
-            "Free some space, close any program that has it open, or choose another path."
+            f"Cannot write {path}: {reason}.\nClose any program that has it open, or choose another path."
         ) from error
     finally:
         draft.unlink(missing_ok=True)

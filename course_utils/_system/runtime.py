@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from course_utils._system.errors import CourseError
+from course_utils._system.errors import CourseError, raise_if_out_of_resources
 from course_utils._system.files import user_path
 
 
@@ -23,6 +23,7 @@ class OnnxModel(nn.Module):
             content = file if isinstance(file, bytes) else user_path(file).read_bytes()
             self.session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # ONNX Runtime's errors share no narrower class
+            raise_if_out_of_resources(error)
             raise CourseError(
                 f"ONNX Runtime cannot open {'the exported model' if isinstance(file, bytes) else file}: "
                 f"{str(error).splitlines()[0]}\nCheck the file, or rewrite the step that it names with standard layers."

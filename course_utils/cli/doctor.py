@@ -7,10 +7,11 @@ from collections.abc import Callable
 
 from course_utils._system import CourseError, user_path, writable_folder
 from course_utils._system.environment import hardware, installed_version, pip_command, requirements, versions
+from course_utils._system.errors import resource_failures_explained
 from course_utils._system.settings import AUTO, BUILT_IN, CIFAR10, SHAPES, data_source, home_folder
 from course_utils.profiles import read_settings
 
-_REINSTALL = "Install the course again: in a checkout, delete .venv and run `python start.py`."
+_REINSTALL = "Install the course again: in a checkout, rename or delete .venv and run `python start.py`."
 _NEEDED_BYTES = 2**29
 
 
@@ -28,7 +29,8 @@ def examine(data: str | None) -> None:
     failed = []
     for name, check in checks.items():
         try:
-            print(f"ok       {name}: {check()}", flush=True)
+            with resource_failures_explained():
+                print(f"ok       {name}: {check()}", flush=True)
         except Exception as error:  # a broken installation can raise anything, and the other checks still matter
             advice = str(error) if isinstance(error, CourseError) else f"{type(error).__name__}: {error}\n{_REINSTALL}"
             print(f"PROBLEM  {name}: {advice}".replace("\n", "\n         "), file=sys.stderr, flush=True)

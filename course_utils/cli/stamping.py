@@ -9,7 +9,7 @@ from course_utils._system.settings import IN_CHECKOUT
 from course_utils.cli.lessons import NOTEBOOKS, notebooks_in, read_notebook, write_notebook
 
 _COLAB = "https://colab.research.google.com"
-_BADGE = re.compile(r"\[!\[Open in Colab\].*\n*")
+_BADGE = re.compile(r"\[!\[Open in Colab\]\(\S*?\)\]\(\S*?\) *\n*")
 _SETTING = re.compile(r'^REPOSITORY = ".*?"', re.MULTILINE)
 
 

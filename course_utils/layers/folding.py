@@ -9,6 +9,7 @@ from torch import fx, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from course_utils._system import CourseError
+from course_utils._system.errors import raise_if_out_of_resources
 
 
 class _Tracer(fx.Tracer):
@@ -38,6 +39,7 @@ def trace(model: nn.Module) -> fx.GraphModule:
         try:
             return fx.GraphModule(model, tracer.trace(model))
         except Exception as error:  # tracing runs the user's own forward pass
+            raise_if_out_of_resources(error)
             if tracer.failed is None or tracer.failed in opaque:
                 raise CourseError(
                     f"The model's forward pass cannot be traced: {str(error).partition(chr(10))[0]}\n"

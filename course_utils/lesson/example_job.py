@@ -1,9 +1,11 @@
 """Lesson 08's job: real photos and a pretrained network, each with a stand-in that needs no download."""
 
+import gzip
 import os
 import sys
 import tarfile
 import tempfile
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from course_utils._system import CourseError, user_path, writable_folder
+from course_utils._system.errors import raise_if_out_of_resources, resource_failures_explained
 from course_utils._system.settings import SHAPES, prepared
 from course_utils.data._readers.download import from_address
 from course_utils.data.shapes import draw_shapes
@@ -43,6 +46,7 @@ def example_job(cache: Path, photos: str | Path | None, offline: bool, drawn_ima
             (network := build("resnet18", 1000)).load_state_dict(load_file(weights_file()))
             folder = folder or flowers(cache)
         except CourseError as error:
+            raise_if_out_of_resources(error)
             print(f"{error}\nTHE LESSON GOES ON WITH THE COURSE'S RESNET20 AS A STAND-IN.", file=sys.stderr)
             network = None
     folder = folder or _drawn(cache, drawn_images)
@@ -66,15 +70,16 @@ def flowers(cache: Path, patient: bool = False) -> Path:
     folder, archive = prepared(PHOTOS) or cache / PHOTOS, cache / FLOWERS.rpartition("/")[2]
     if not folder.exists():
         from_address(FLOWERS, writable_folder(cache), patient)
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:  # so that an interruption leaves no half a folder
+        # Unpacked elsewhere first, so that an interruption leaves no half a folder.
+        with resource_failures_explained(), tempfile.TemporaryDirectory(dir=cache) as scratch:
             try:
                 with tarfile.open(archive) as packed:
                     packed.extractall(Path(scratch, "all"), filter="data")
-            except (tarfile.TarError, EOFError) as error:
-                raise CourseError(f"{archive.name} arrived damaged.\nRun this cell again to fetch it anew.") from error
-            finally:
+            except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile) as error:
                 archive.unlink()
+                raise CourseError(f"{archive.name} arrived damaged.\nRun this cell again to fetch it anew.") from error
             Path(scratch, "all").rename(folder)
+        archive.unlink()
     return folder
 
 

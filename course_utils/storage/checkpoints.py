@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from course_utils._system import CourseError, user_path
 from course_utils._system.devices import default_device
+from course_utils._system.errors import raise_if_out_of_resources
 from course_utils._system.settings import BUNDLED, CIFAR10
 from course_utils._system.tensor_files import read_tensors, write_tensors
 from course_utils.data.splits import ImageData
@@ -100,6 +101,7 @@ def load_checkpoint(name: str | Path, dataset: str | None = None, *, factory: Fa
             image_shape=tuple(fields.get("image_shape", IMAGE_SHAPE)),
         )
     except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise_if_out_of_resources(error)
         raise CourseError(f"{path} has a damaged description ({error}).\nCopy it again, or make it anew.") from error
     if dataset not in (None, checkpoint.dataset):
         raise CourseError(
@@ -139,6 +141,7 @@ def _built(
         model = replayed(model, original, changes)
         model.load_state_dict(tensors)
     except (AttributeError, RuntimeError) as error:
+        raise_if_out_of_resources(error)
         if "source" in original:
             raise CourseError(
                 "The factory makes other layers than the checkpoint holds.\n"

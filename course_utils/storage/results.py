@@ -25,7 +25,7 @@ def load_results(study: str | Path) -> list[dict[str, Any]]:
             rows.append(json.loads(line))
             is_newer = rows[-1]["format"] > FORMAT
         except (ValueError, KeyError, TypeError) as error:
-            raise CourseError(f"Line {number} of {path} is not a result row.\nMend or remove that line.") from error
+            raise CourseError(f"Line {number} of {path} is not a result row.\nFix or remove that line.") from error
         if is_newer:
             raise CourseError(f"Line {number} of {path} is in a newer format than {FORMAT}.\nUpgrade the course.")
     return rows

@@ -78,3 +78,20 @@ def test_the_command_for_learners_can_be_pasted(tmp_path, capsys):
     assert main(["prepare", str(room), "--offline", "--language-model", "none"]) == 0
     words = shlex.split(capsys.readouterr().out.splitlines()[-1], posix=os.name != "nt")
     assert [word.strip('"') for word in words] == ["python", str(room / "start.py")]
+
+
+@pytest.mark.parametrize("name", ["wheels/mine.whl", "start.py"])
+def test_a_folder_with_the_users_own_wheels_or_program_is_refused(prepare, tmp_path, name, capsys):
+    mine = tmp_path / "room" / name
+    mine.parent.mkdir(parents=True)
+    mine.write_text("mine")
+    assert prepare() == 1 and "has its own" in capsys.readouterr().err
+    assert mine.read_text() == "mine"
+
+
+def test_a_kit_is_made_again_unless_the_teacher_added_to_it(prepare, tmp_path, capsys):
+    assert prepare() == 0 and prepare() == 0 and not (tmp_path / "room" / "earlier").exists()
+    for name in ("flowers/mine.png", "wheels/mine.whl"):
+        (tmp_path / "room" / name).write_text("mine")
+        assert prepare() == 1 and f"{Path(name).parent} was changed" in capsys.readouterr().err
+        assert (tmp_path / "room" / name).read_text() == "mine"

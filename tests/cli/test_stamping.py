@@ -48,3 +48,11 @@ def test_a_new_stamp_replaces_the_old_one_in_every_lesson(lessons):
 def test_a_bad_address_changes_nothing(lessons, capsys, options, cause):
     assert main(["stamp", *options, str(lessons)]) == 1
     assert cause in capsys.readouterr().err and texts(lessons) == texts(NOTEBOOKS)
+
+
+def test_a_new_stamp_keeps_what_the_teacher_wrote_beside_the_badge(lessons):
+    assert main(["stamp", "https://github.com/first/course", str(lessons)]) == 0
+    path = lessons / "00_start_here.ipynb"
+    path.write_text(path.read_text("utf-8").replace("here.ipynb)", "here.ipynb) Due on Monday.", 1), "utf-8")
+    assert main(["stamp", "https://github.com/second/course", str(lessons)]) == 0
+    assert "Due on Monday." in texts(lessons)[path.name] and "first/course" not in texts(lessons)[path.name]

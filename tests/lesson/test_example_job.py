@@ -1,3 +1,4 @@
+import errno
 import functools
 import tarfile
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -45,3 +46,14 @@ def test_the_users_own_folder_is_used_and_must_exist(tmp_path, monkeypatch):
     assert jobs.example_job(tmp_path / "cache", None, True, 25).folder == tmp_path
     with pytest.raises(CourseError, match="no folder at"):
         jobs.example_job(tmp_path / "cache", tmp_path / "typo", True, 25)
+
+
+def test_a_full_disk_is_named_and_the_download_is_kept(archive, tmp_path, monkeypatch):
+    def full_disk(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    tarfile.open(archive, "w:gz").close()
+    monkeypatch.setattr(tarfile.TarFile, "extractall", full_disk)
+    with pytest.raises(CourseError, match="disk is full"):
+        jobs.example_job(tmp_path / "cache", None, False, 25)
+    assert (tmp_path / "cache" / archive.name).exists()

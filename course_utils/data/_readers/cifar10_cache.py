@@ -12,6 +12,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from course_utils._system import CourseError, writable_folder, write_atomically
+from course_utils._system.errors import raise_if_out_of_resources
 from course_utils._system.settings import CIFAR10
 from course_utils.data._readers.cifar10_files import ARCHIVES, BINARY_BATCHES, PARQUET_FILES
 from course_utils.data._readers.download import SILENCE_SECONDS, TooSlow, from_address, from_hub
@@ -34,7 +35,8 @@ def read_cache(home: Path) -> ImageData | None:
     """None when the copy is missing or damaged. Writes nothing, so the cache may be read-only."""
     try:
         return read_cifar10(cache_folder(home))
-    except CourseError:
+    except CourseError as error:
+        raise_if_out_of_resources(error)
         return None
 
 
@@ -64,6 +66,7 @@ def _fill_cache(downloads: Path, cache: Path, insist: bool) -> ImageData:
         try:
             data = _downloaded(SOURCES[source], writable_folder(downloads / source), patient)
         except CourseError as error:
+            raise_if_out_of_resources(error)  # no fault of this source, and another would fare no better
             failures[source] = str(error)
             if time.monotonic() - started > COSTLY_SECONDS:  # or every lesson would wait for it
                 write_atomically(memo, str(error).encode())
@@ -87,12 +90,13 @@ def _downloaded(download: Callable[[Path, bool], None], folder: Path, patient: b
     try:
         return read_cifar10(folder)
     except CourseError as error:
+        raise_if_out_of_resources(error)
         for file in (file for name in (*PARQUET_FILES, *ARCHIVES) for file in folder.rglob(name)):
             file.unlink()  # and no more, since a partial download may lie beside a sign-in page
         raise CourseError("it sent an error page or a damaged file in place of CIFAR-10.") from error
 
 
-def store(data: ImageData, cache: Path) -> None:
+def store(data: ImageData, cache: Path, write: Callable[[Path, bytes], None] = write_atomically) -> None:
     """As six binary batch files, which load far faster than 60,000 PNG images."""
 
     def records(*splits: Split) -> np.ndarray:
@@ -100,4 +104,4 @@ def store(data: ImageData, cache: Path) -> None:
 
     batches = [*np.array_split(records(data.validation, data.train), 5), records(data.test)]
     for name, batch in zip(BINARY_BATCHES, batches, strict=True):
-        write_atomically(cache / name, batch.tobytes())
+        write(cache / name, batch.tobytes())

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from course_utils._system import CourseError, progress_bar
+from course_utils._system.errors import raise_if_out_of_resources
 
 SILENCE_SECONDS = 20.0
 ESTIMATE_SECONDS = 30.0
@@ -75,6 +76,7 @@ def from_hub(dataset: str, names: Sequence[str], folder: Path, patient: bool = F
         except TooSlow:
             raise
         except Exception as error:  # the hub's errors and its HTTP library's share no narrower class
+            raise_if_out_of_resources(error)
             raise CourseError(f"{Path(name).name} did not arrive ({_cause(error)}).") from error
 
 
@@ -91,7 +93,7 @@ def from_address(url: str, folder: Path, patient: bool = False) -> None:
 
     options: dict[str, Any] = {"quiet": True, "use_cookies": False, "user_agent": "compression-course"}
     fetch = partial(gdown.download, url, str(folder / name), timeout=SILENCE_SECONDS, retries=RETRIES, **options)
-    for lesser in sorted(folder.glob("*.gdown.part"), key=os.path.getsize)[:-1]:
+    for lesser in sorted(folder.glob(f"{name}*.gdown.part"), key=os.path.getsize)[:-1]:
         lesser.unlink()  # gdown refuses to choose between two
     try:
         with progress_bar(name, None, unit="B", unit_scale=True) as bar:
@@ -102,6 +104,7 @@ def from_address(url: str, folder: Path, patient: bool = False) -> None:
                     raise
                 fetch(resume=False, progress=progress)  # this server sends only whole files
     except (OSError, gdown.DownloadError) as error:
+        raise_if_out_of_resources(error)
         raise CourseError(f"{name} did not arrive ({_cause(error)}).") from error
 
 

@@ -1,3 +1,4 @@
+import errno
 import hashlib
 import importlib
 import multiprocessing
@@ -246,3 +247,27 @@ def test_a_prepared_folder_serves_a_learner_without_a_network_or_a_write(server,
     (room / "small model" / "model.safetensors").write_bytes(b"cut short")
     assert main(command) == 0
     assert same_weights(load_language_model(room / "small model")[0], model)
+    assert (room / "small model" / "model.safetensors.old1").read_bytes() == b"cut short"
+
+
+def test_prepare_leaves_another_model_of_the_same_name_alone(tmp_path, capsys):
+    model, tokenizer = load_language_model("tiny")
+    for part in (model.network, tokenizer):
+        part.save_pretrained(tmp_path / "model")
+    mine = tmp_path / "room" / "model" / "config.json"
+    mine.parent.mkdir(parents=True)
+    mine.write_text("{}")
+    assert main(["prepare", str(tmp_path / "room"), "--language-model", str(tmp_path / "model")]) == 1
+    assert "holds another model" in capsys.readouterr().err
+    assert list(mine.parent.iterdir()) == [mine] and mine.read_text() == "{}"
+
+
+def test_a_full_disk_is_not_remembered_as_a_failure_of_the_source(plain_server, tmp_path, monkeypatch):
+    def full_disk(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("gdown.download", full_disk)
+    monkeypatch.setattr(cifar10_cache, "COSTLY_SECONDS", -1)
+    with pytest.raises(CourseError, match=r"^The disk is full"):
+        load_data("cifar10")
+    assert not list(tmp_path.rglob("*.failed"))
