@@ -139,4 +139,4 @@ def test_handed_in_notebooks_get_the_marks_that_they_got(tmp_path):
     assert main(["grade", str(STORED / "handed_in"), "--out", str(tmp_path / "grades.csv")]) == 0
     then, now = marks(STORED / "grades.csv"), marks(tmp_path / "grades.csv")
     assert then.keys() == now.keys() and all(then[name].items() <= now[name].items() for name in then)
-    assert now["a_channel_pruning.ipynb"]["points"] == "70"
+    assert float(now["a_channel_pruning.ipynb"]["points"]) == 70
