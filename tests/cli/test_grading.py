@@ -127,6 +127,7 @@ def test_cells_run_as_in_jupyter_and_install_nothing(tmp_path):
             "import subprocess\nsubprocess.run([sys.executable, '-m', 'pip', 'install', 'x'])\npip = 1",
         ],
         "shell": ["number = 1\nout = !echo {number}\n!echo {number} > one.txt\nshell = int(open('one.txt').read())"],
+        "precision": ["import math\nprecision: int = 1"],
         "awaited": ["import asyncio\nawaited = await asyncio.sleep(0, 1)"],
         "captured": ["%%capture out\ndisplay(get_ipython())\nprint('é' * 10**7)\ncaptured = 1"],
         "plotted": [

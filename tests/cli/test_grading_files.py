@@ -85,6 +85,11 @@ def test_every_file_is_graded_or_has_a_row_that_says_why_not(graded, capsys):
     assert "__MACOSX/._up.ipynb': skipped" in capsys.readouterr().out
 
 
+def test_a_name_in_a_zip_file_from_macos_keeps_its_letters():
+    Path("in/a.zip").write_bytes(zipped({"Zo__.ipynb": notebook_text()}).replace(b"Zo__", "Zoë".encode()))
+    assert [submission.name for submission in find_submissions(Path("in"))] == ["a.zip/Zoë.ipynb"]
+
+
 def test_zip_files_are_read_within_limits(monkeypatch):
     monkeypatch.setattr(submissions, "FILE_BYTES", 3000)
     monkeypatch.setattr(submissions, "ZIP_BYTES", 5000)

@@ -138,7 +138,8 @@ class Notebook:
             self._stops.append(f"code cell {statement.position[0]} {cause}")
             return False
         self._log.begin(statement.step, "cell")
-        result = self._shell.run_cell(ast.unparse(statement.node), silent=True)
+        # Two lines, because IPython takes a lone `precision: int = 8` for the magic of that name.
+        result = self._shell.run_cell(f"{ast.unparse(statement.node)}\npass", silent=True)
         self._note_functions(is_import=isinstance(statement.node, ast.Import | ast.ImportFrom))
         if result.success:
             self._errors.pop(statement.position, None)

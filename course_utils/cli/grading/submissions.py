@@ -7,6 +7,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -158,7 +159,7 @@ def _in_zip(name: str, file: IO[bytes], budget: _ZipBudget, depth: int) -> Itera
         budget.entries_left -= len(entries)
         if not entries:
             yield Submission(name, problem="an empty zip file")
-        paths = {entry: PurePosixPath(entry.filename.replace("\\", "/")) for entry in entries}
+        paths = {entry: _zipped_path(entry) for entry in entries}
         openers = {path: partial(archive.open, entry) for entry, path in paths.items() if not _refusal(entry)}
 
         def beside(path: PurePosixPath, file_name: str) -> Opener | None:
@@ -174,6 +175,13 @@ def _in_zip(name: str, file: IO[bytes], budget: _ZipBudget, depth: int) -> Itera
                 yield Submission(inner, problem=f"beyond {ZIP_BYTES >> 30} GiB of zipped data: unpack it yourself")
             else:
                 yield from _in_file(inner, partial(archive.open, entry), partial(beside, path), budget, depth)
+
+
+def _zipped_path(entry: zipfile.ZipInfo) -> PurePosixPath:
+    name = entry.filename
+    with suppress(UnicodeError):  # macOS writes names in UTF-8 without saying so, and Python then assumes cp437
+        name = name.encode("cp437").decode("utf-8")
+    return PurePosixPath(name.replace("\\", "/"))
 
 
 def _refusal(entry: zipfile.ZipInfo) -> str:
