@@ -13,15 +13,12 @@ from course_utils._system.tensor_files import digest
 from course_utils.data import ImageData
 from course_utils.data._readers.image_files import CENTRAL_SQUARE, Framing
 from course_utils.engine.images import Images
-from course_utils.engine.normalization import NORMALIZATIONS, Normalization, chosen_normalization
+from course_utils.engine.normalization import Normalization, chosen_normalization
 from course_utils.engine.own_network import with_labels_of, wrapped
 from course_utils.engine.pretrained_checks import checked_classifier, class_names, folder_framing
 from course_utils.engine.weights import Weights, count_classes, load_weights, read_weights
 from course_utils.layers.low_bit import refuse_rounded
-from course_utils.layers.own import OwnNetwork
-from course_utils.measure import accuracy
 from course_utils.models import ResNet
-from course_utils.models.resnet import Normalize
 from course_utils.recipes import Recipe
 from course_utils.storage.checkpoints import Checkpoint, load_checkpoint, reference_names
 from course_utils.storage.factories import Factory, build, names_pretrained, source_of
@@ -167,26 +164,3 @@ def _own(
     name = f"{own.source} {digest(own.state_dict())[:16]}"
     labels = tuple(map(str, range(own.classes)))
     return StartingPoint(data, own, name, has_weights and whole, has_weights and not whole, None, factory, labels)
-
-
-def original_accuracy(start: StartingPoint) -> str:
-    """What a trained model scores as it was given, and whether another normalisation suits it far better."""
-    data = start.data
-    score = accuracy(start.model, data.validation)
-    lines = [f"Before any compression, the model scores {score:.2f}% on {len(data.validation):,} validation images."]
-    if isinstance(start.model, OwnNetwork):
-        lines.append("If you know it to be better, check --normalize, --image-size and the order of --classes.")
-    return "\n".join([*lines, *normalization_advice(start, 300)])
-
-
-def normalization_advice(start: StartingPoint, images: int) -> list[str]:
-    """A line, if another normalisation scores far better on so many validation images. Under 50 tell too little."""
-    if not isinstance(start.model, OwnNetwork) or images < 50:
-        return []
-    trial, sample, scores = copy.deepcopy(start.model).cpu(), start.data.validation.head(images), {}
-    for name in ("data", *NORMALIZATIONS):
-        trial.normalize = Normalize(*chosen_normalization(name, start.data))
-        scores[name] = accuracy(trial, sample)
-    best = max(scores, key=scores.__getitem__)
-    is_better = scores[best] > accuracy(start.model, sample) + 5
-    return [f"With --normalize {best} it scores about {scores[best]:.0f}%."] if is_better else []

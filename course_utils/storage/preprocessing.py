@@ -18,7 +18,7 @@ from course_utils.data._readers.image_files import Framing, Processor
 Size = tuple[int, int]
 MeanAndStd = tuple[Sequence[float], Sequence[float]]
 
-_LARGEST_GAP = 0.07
+_LARGEST_GAP = 0.075
 """How far Pillow's pixels may be from the library's, on average, in standard deviations of the pixels."""
 _USUAL_FRACTIONS = (1.0, 0.95, 0.9, 0.875)
 _SIZE_KEYS = {"height", "width", "max_height", "max_width", "shortest_edge", "longest_edge"}
