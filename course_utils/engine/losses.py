@@ -31,7 +31,7 @@ class ClassScore:
     def __str__(self) -> str:
         return (
             f"{self.name!r} fell from {self.before / self.images:.0%} to {self.after / self.images:.0%} "
-            f"({self.before:,} and then {self.after:,} right of {self.images:,} in the test set)"
+            f"on its {self.images:,} test image{'s' * (self.images > 1)}"
         )
 
 

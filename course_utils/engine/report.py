@@ -27,16 +27,12 @@ _TARGETS = {"flops_budget": "FLOPs at most", "channel_divisor": "channels in mul
 
 
 class _StageBoard(Scoreboard):
-    """A scoreboard whose table shows which rows are the files that were kept."""
+    """A scoreboard whose table marks the row that is model.onnx."""
 
     def table(self, *, costs: bool = True) -> Table:
         table = super().table(costs=costs)
-        files = {0: BASELINE, len(table.rows) - 1: MODEL}
-        rows = [
-            (f"{name} ({files[index]})" if index in files else name, *cells)
-            for index, (name, *cells) in enumerate(table.rows)
-        ]
-        return replace(table, rows=rows)
+        *earlier, (name, *cells) = table.rows
+        return replace(table, rows=[*earlier, (f"{name} ({MODEL})", *cells)])
 
 
 @dataclass(frozen=True)
@@ -124,7 +120,9 @@ def _page(
         "This is one seed, and the baseline had none of the extra training, so not every gap is due to compression."
     )
     shape = " × ".join(map(str, report["image_shape"]))
-    input_format = f"The files take RGB images of {shape}, with values in [0, 1]. Do not normalise them yourself."
+    input_format = (
+        f"The files take RGB images of {shape}, with values in [0, 1]. The normalisation is inside the files."
+    )
     facts = {
         "model": report["model"],
         "profile": report["profile"],
@@ -137,7 +135,7 @@ def _page(
     widths = _widths(stages)
     sections = (
         paragraphs(opening),
-        _heading("The stages") + picture(*scores_png(board)) + board._repr_html_() + paragraphs([caveat]),
+        _heading("The stages") + picture(*scores_png(board)) + _stage_table(board)._repr_html_() + paragraphs([caveat]),
         _heading("The classes") + _class_table(classes)._repr_html_(),
         _heading("The input") + paragraphs([input_format, report["normalization"]]),
         INVITATION,
@@ -149,6 +147,14 @@ def _page(
 
 def _heading(text: str) -> str:
     return f"<h2>{escape(text)}</h2>"
+
+
+def _stage_table(board: Scoreboard) -> Table:
+    """Return the board's table without one column, so that it fits the page. report.json has them all."""
+    table = board.table()
+    kept = [index for index, name in enumerate(table.header) if name != "non-zero weights"]
+    header, *rows = ([row[index] for index in kept] for row in (table.header, *table.rows))
+    return Table(table.caption, [str(name) for name in header], rows)
 
 
 def _class_table(classes: Sequence[ClassScore]) -> Table:
