@@ -139,14 +139,19 @@ def _parser() -> argparse.ArgumentParser:
     stamp.add_argument("--branch", help="or tag (default: the repository's own)")
 
     grade = command("grade", "grading:grade", "check handed-in notebooks; this RUNS THEIR CODE, and is no sandbox")
-    grade.add_argument("folder", type=user_path)
-    grade.add_argument("--out", type=user_path, default=user_path("grades.csv"), help="default: grades.csv")
+    grade.add_argument("folder", type=user_path, help="a folder of notebooks, a zip file, or one notebook")
+    grade.add_argument(
+        "--out",
+        type=user_path,
+        default=user_path("grades.csv"),
+        help="the same command continues it, unless you have edited it (default: grades.csv)",
+    )
     grade.add_argument("--checks", type=user_path, metavar="FILE.py", help="your own checks, in place of the course's")
     grade.add_argument(
         "--seconds",
         type=_quantity("--seconds", _SECONDS, "a time, such as 300, 300s or 5m"),
         default=300,
-        help="the time limit for each notebook (default: 300)",
+        help="for each cell, lab target or check of your own; a checked function gets a fifth (default: 300)",
     )
 
     command("lab", "lessons:open_lab", "open the lessons, or a FOLDER of them, in JupyterLab; it gets further options")
