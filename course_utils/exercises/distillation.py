@@ -52,7 +52,7 @@ EXERCISES = (
     Exercise(
         whole_loss,
         cases=lambda: [
-            (_outputs(0), _outputs(1), torch.tensor([2, 0]), t, alpha) for t, alpha in [(4, 0.25), (2, 0.9)]
+            (_outputs(0), _outputs(1), torch.tensor([2, 0]), t, alpha) for t, alpha in [(4, 0.25), (3, 0.9)]
         ],
         hint="student[-1] are the logits, for F.cross_entropy and soft_loss. Add F.mse_loss for each earlier pair.",
         mistakes={

@@ -49,7 +49,7 @@ def searched_blocks(blocks: Tensor, grid: Tensor, shares: list[float]) -> Tensor
 
 
 def _blocks() -> Tensor:
-    return torch.randn(6, 8, generator=torch.Generator().manual_seed(1)) * torch.arange(6.0)[:, None]
+    return torch.randn(24, 8, generator=torch.Generator().manual_seed(1)) * torch.arange(24.0)[:, None] / 4
 
 
 def _one_share_for_all(blocks: Tensor, grid: Tensor, shares: list[float]) -> Tensor:
@@ -59,7 +59,10 @@ def _one_share_for_all(blocks: Tensor, grid: Tensor, shares: list[float]) -> Ten
 EXERCISES = (
     Exercise(
         searched_blocks,
-        cases=lambda: [(_blocks(), grid, [1.0, 0.9, 0.8]) for grid in (torch.tensor(E2M1), torch.arange(4.0))],
+        cases=lambda: [
+            (_blocks(), torch.tensor(E2M1), [1.0, 0.9, 0.8]),
+            (_blocks(), torch.arange(4.0), [0.7, 1.0, 0.85]),
+        ],
         hint="For each share, round all blocks with `snap`. torch.where keeps the rows with the least error so far.",
         mistakes={
             "The first block is all zeros, and dividing by its scale gives NaN. Keep a floor under the scales.": (

@@ -56,7 +56,7 @@ def _priced_by_energy(energies: dict[str, list[float]], piece_flops: dict[str, i
 EXERCISES = (
     Exercise(
         greedy_ranks,
-        cases=lambda: [_three_layers(budget) for budget in (214, 204, 154, 104, 100, 10)],
+        cases=lambda: [_three_layers(budget) for budget in (214, 204, 154, 104, 100, 86, 10)],
         hint="Make a list of (price, name), and sort it. Dropping a piece is `ranks[name] -= 1`.",
         mistakes={
             "Divide each piece's energy by its FLOPs.": _priced_by_energy,

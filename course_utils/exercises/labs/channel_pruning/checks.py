@@ -45,6 +45,12 @@ def _refits() -> list[tuple[Any, ...]]:
     return [(block, x, before_relu(other, x)) for (block, x), (other, _) in pairs]
 
 
+def _priced_blocks() -> list[tuple[Any, ...]]:
+    plain, (halving, x) = small_blocks()
+    height = 2 * int(torch.randint(3, 9, ()))
+    return [plain, (halving, x), (halving, torch.randn(1, 4, height, height + 4))]
+
+
 def _allocations() -> list[tuple[Any, ...]]:
     cases = []
     for saving in (3_000, 9_000, 14_000, 19_000):
@@ -199,7 +205,7 @@ TASKS = (
     ),
     Task(
         "channel_price",
-        cases=lambda: [*small_blocks(), (small_blocks()[1][0], torch.randn(1, 4, *(2 * torch.randint(3, 9, (2,)))))],
+        cases=_priced_blocks,
         hint="Count one filter of conv1 and one input slice of conv2. Each weight is used once at every inner pixel.",
         mistakes={
             "Those are multiply-accumulates. Each is two FLOPs.": ("2 * weights", "weights"),

@@ -203,7 +203,7 @@ TASKS = (
     ),
     Task(
         "gptq",
-        cases=lambda: [(torch.randn(6, 24), _hessian(24), 0.05, 8), (torch.randn(3, 64), _hessian(64), 0.5)],
+        cases=lambda: [(torch.randn(6, 32), _hessian(32), 0.05, 8), (torch.randn(3, 64), _hessian(64), 0.5)],
         hint="With the slices `now` and `later`, a group needs factor[now, now], and its update factor[now, later].",
         mistakes={
             "A group's errors never reach the later groups.": ("-= errors", "-= 0 * errors"),

@@ -95,6 +95,15 @@ def _plain_network() -> nn.Module:
     return as_if_trained(model)
 
 
+def _nested_network() -> nn.Module:
+    return nn.Sequential(as_if_trained(nn.BatchNorm2d(3)), _plain_network()).eval()
+
+
+def _recalibrated_seen(model: Any, *_: Any) -> Any:
+    momenta = {layer.momentum for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)} - {0.1}
+    return f"a momentum of {momenta.pop()}" if momenta else model
+
+
 def _lessons() -> list[tuple[Any, ...]]:
     student: Any = _plain_network()
     student[0].input_step = nn.Parameter(torch.tensor([-1.0]))  # as if an update had pushed it below zero
@@ -223,7 +232,7 @@ TASKS = (
     ),
     Task(
         "recalibrate",
-        cases=lambda: [(_plain_network(), _batches(3, 5))],
+        cases=lambda: [(_nested_network(), _batches(3, 5))],
         hint="In a copy, reset_running_stats() and set momentum to None. Run the batches in training mode.",
         mistakes={
             "The old statistics still count for a thousand batches. Reset them.": (
@@ -232,14 +241,15 @@ TASKS = (
             ),
             "Set the momentum back to 0.1.": ("norm.momentum = 0.1", "pass"),
             "That is a moving average, which favours the last batches.": ("norm.momentum = None", "pass"),
+            "`children()` misses the layers inside blocks. Use `modules()`.": (".modules()", ".children()"),
             "BatchNorm measures only in training mode.": (".train()", ""),
             "Return it in evaluation mode.": (".eval()", ""),
         },
-        seen_as=lambda model, *_: model if model[1].momentum == 0.1 else f"a momentum of {model[1].momentum}",
+        seen_as=_recalibrated_seen,
     ),
     Task(
         "distillation_loss",
-        cases=lambda: [(_learnable(3 * torch.randn(5, 4)), 3 * torch.randn(5, 4).double(), heat) for heat in (2, 4)],
+        cases=lambda: [(_learnable(3 * torch.randn(5, 4)), 3 * torch.randn(5, 4).double(), heat) for heat in (2, 3)],
         hint="Take log_softmax of both, divided by the temperature. Sum over the classes, and average over the images.",
         mistakes={
             "The factor T² is missing.": ("temperature**2 * ", ""),
