@@ -74,6 +74,11 @@ def _explanation(error: Exception, repository: str, name: str) -> str:
             f"The hub has no model {repository}, or the model is private.\n"
             "Check the name. For a private model, log in with `hf auth login`."
         )
+    if status == 403 and not isinstance(refusal, errors.GatedRepoError):
+        return (
+            f"Access to {repository} was refused. It may be gated or private, or a proxy may forbid it.\n"
+            f"Accept its terms at https://huggingface.co/{repository}, then log in with `hf auth login`."
+        )
     if status in (401, 403):
         return (
             f"{repository} is gated or private, and you have no access to it yet.\n"

@@ -7,7 +7,7 @@ from course_utils._system import CourseError
 
 SMALL_FILES = (
     *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model"),
-    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "vocab.txt", "spiece.model"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")

@@ -71,15 +71,17 @@ def _from_hub(transformers: Any, name: str) -> tuple[Any, Any]:
 
     try:
         cached = try_to_load_from_cache(name, "config.json")
-    except HFValidationError:
-        cached = None
+    except HFValidationError as error:
+        raise CourseError(
+            f"The language model {name!r} is no folder, and no name on the hub.\nCheck the path, or give OWNER/MODEL."
+        ) from error
     if isinstance(cached, str):  # a room without a network should not wait for time-outs
         with suppress(CourseError):  # the download was interrupted, or the one below fails in the same way
             return _from_folder(transformers, Path(cached).parent, name)
     try:
         folder = hub_folder(name, [*SMALL_FILES, *WEIGHT_FILES])
         if not any(folder.glob("model*.safetensors")):
-            folder = hub_folder(name, ["pytorch_model*.bin", "pytorch_model.bin.index.json"])
+            folder = hub_folder(name, ["pytorch_model*.bin", "pytorch_model.bin.index.json", "adapter_*"])
     except OutOfResources:
         raise
     except CourseError as error:

@@ -16,7 +16,7 @@ from course_utils._system.hub import hub_file, hub_folder
 COMMIT = "a" * 40
 FILES = {"config.json": b"{}", "model.safetensors": b"weights", "README.md": b"text"}
 PATTERNS = ["*.json", "*.safetensors"]
-REFUSALS = {"gated": (401, "GatedRepo"), "forbidden": (403, "GatedRepo"), "missing": (401, "RepoNotFound")}
+REFUSALS = {"gated": (401, "GatedRepo"), "forbidden": (403, ""), "missing": (401, "RepoNotFound")}
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -93,7 +93,7 @@ def test_only_the_wanted_files_are_downloaded(server):
     ("repository", "message"),
     [
         ("course/gated", "gated.*\nAccept its terms at https://huggingface.co/course/gated.*hf auth login"),
-        ("course/forbidden", "gated.*\nAccept its terms"),
+        ("course/forbidden", "gated.*proxy.*\nAccept its terms"),
         ("course/missing", "no model course/missing.*\nCheck the name.*private.*hf auth login"),
         ("course/open/tree/main", "not a valid name.*\nCheck the name"),
     ],
