@@ -37,7 +37,8 @@ _PROBES = {
 }
 _QUESTION, _ANSWER = {"role": "user", "content": "Is it a café?"}, {"role": "assistant", "content": "Yes, it is."}
 _CHATS = ([_QUESTION], [_QUESTION, _ANSWER, _QUESTION], [{"role": "system", "content": "Be brief."}, _QUESTION])
-_VARIABLES = {"date_string": "26 Jul 2024"}  # llama.cpp gives templates today's date, and transformers none
+# llama.cpp gives templates its own defaults for these, which a request can change.
+_VARIABLES = {"date_string": "26 Jul 2024", "enable_thinking": True}
 # The two libraries know different versions of Unicode, so a rare character may be split in another place.
 _MOST_DIFFERENT = 0.001
 _FIX_TOKENIZER = "If the model does not need that rule, remove it from the tokenizer. If it does, GGUF cannot hold it."
@@ -166,6 +167,8 @@ def _check_chats(file: GgufModel, vocabulary: Vocabulary) -> list[str]:
             raise CourseError(
                 f"The model's chat template fails in transformers ({cause_of(error)}).\nFix its chat_template.jinja."
             ) from error
+        if messages[0]["role"] == "system" and messages[0]["content"] not in expected:
+            continue  # the template drops it, and llama.cpp then joins it to the user's message
         try:
             found = opening + file.chat_prompt(messages, _VARIABLES)  # llama.cpp adds the opening as a token
         except OutOfResources:

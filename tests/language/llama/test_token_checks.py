@@ -62,6 +62,11 @@ def test_the_differences_of_whole_families_are_accepted_and_named():
     assert "after each special token" in checked(changed("sentencepiece"), [" a<s>b"])[0]
 
 
+def test_a_template_without_system_messages_or_with_a_switch_for_thinking_is_accepted():
+    template = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}{{ '?' if enable_thinking }}"
+    assert checked(changed(template=template)) == []
+
+
 def test_named_templates_stop_tokens_and_an_appended_end_are_in_the_file(tmp_path):
     ends = [AddedToken(f"<|end {number}|>", special=True) for number in range(6)]
     tokenizer = changed(added=ends, template={"default": PLAIN, "tool_use": f"Tools\n{PLAIN}"})
