@@ -146,7 +146,7 @@ def test_the_key_reveals_an_answer_and_goes_back(page, tmp_path):
     show_cells(
         page, tmp_path, new_markdown_cell("# Quiz\n\n<details><summary>Why?</summary>\n\nBecause.\n\n</details>")
     )
-    answer = page.get_by_role("main").get_by_text("Because.")
+    answer = page.locator(".details").get_by_text("Because.")
     assert page.get_by_role("main").get_by_text("Why?").is_visible() and not answer.is_visible()
     for forward, back in [("Space", "PageUp"), ("PageDown", "ArrowLeft"), ("ArrowRight", "PageUp")]:
         page.keyboard.press(forward)
@@ -170,6 +170,15 @@ def test_slide_types_that_were_set_by_hand_are_respected(page, tmp_path):
     page.keyboard.press("s")
     assert [slide["text"].strip() for slide in walk(page, SPACE)] == ["One.", "Two.", "if three:\n    go()"]
     assert "Secret." not in (tmp_path / "talk.html").read_text(encoding="utf-8")
+
+
+def test_an_image_beside_the_notebook_goes_into_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(slides, "_addresses", lambda _: {})
+    Image.new("RGB", (8, 8)).save(tmp_path / "my logo.png")
+    cell = new_markdown_cell('![Logo](my%20logo.png) and <img src="my logo.png">')
+    nbformat.write(new_notebook(cells=[cell]), tmp_path / "mine.ipynb")
+    assert main(["slides", str(tmp_path / "mine.ipynb"), "--out", str(tmp_path / "talk.html")]) == 0
+    assert (tmp_path / "talk.html").read_bytes().count(base64.b64encode((tmp_path / "my logo.png").read_bytes())) == 2
 
 
 def test_only_unchanged_slides_are_replaced(tmp_path, monkeypatch, capsys):

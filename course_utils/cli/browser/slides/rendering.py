@@ -1,10 +1,13 @@
 """A notebook's text, code and outputs as HTML elements."""
 
 import base64
+import mimetypes
+import os
 import re
 from html import escape
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from bs4 import BeautifulSoup, Tag
 from nbconvert.filters import strip_ansi
@@ -26,13 +29,12 @@ _COLAB_BADGE = re.compile(r"\[!\[Open in Colab\].*")
 def prose_elements(markdown: str, folder: Path, attachments: dict[str, Any]) -> list[Tag]:
     """Return the headings, paragraphs and so on. Each item of a list is a list, so that a slide can end after it."""
     joined = {name: {kind: "".join(data) for kind, data in bundle.items()} for name, bundle in attachments.items()}
-    renderer = IPythonRenderer(
-        escape=False, embed_images=True, exclude_anchor_links=True, path=str(folder), attachments=joined
-    )
+    renderer = IPythonRenderer(escape=False, exclude_anchor_links=True, attachments=joined)
     try:
         page = _parsed(MarkdownWithMath(renderer=renderer).render(_COLAB_BADGE.sub("", markdown)))
     except InvalidNotebook as error:
         raise CourseError(f"An image is not in the notebook ({error}).\nPaste it into its cell again.") from error
+    _embed_images(page, folder)
     elements: list[Tag] = []
     for node in list(page.children):
         text = node.get_text().strip()
@@ -48,6 +50,15 @@ def prose_elements(markdown: str, folder: Path, attachments: dict[str, Any]) -> 
         else:
             elements.append(node)
     return elements
+
+
+def _embed_images(page: Tag, folder: Path) -> None:
+    """Put image files into the page. nbconvert's option for this closes each <details> before its answer."""
+    for image in page.select("img[src]"):
+        file = folder / unquote(str(image["src"]))
+        kind = mimetypes.guess_type(file.name)[0] or ""
+        if kind.startswith("image/") and os.path.isfile(file):  # noqa: PTH113 (Path's raises on a long address)
+            image["src"] = f"data:{kind};base64,{base64.b64encode(file.read_bytes()).decode()}"
 
 
 def code_element(source: str) -> Tag:
