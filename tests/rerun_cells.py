@@ -52,7 +52,7 @@ def shown(outputs, source):
             texts.append("figure" if re.search(SCOREBOARD, source) else f"figure {digest}")
         elif output.get("name") != "stderr":  # progress, and warnings that Python gives only once
             texts.append(data.get("text/markdown") or data.get("text/plain") or output.get("text"))
-    return re.sub(r"\b[\d.,]+ (ms|s|min|seconds?)\b", "some time", "\n".join(filter(None, texts))).splitlines()
+    return re.sub(r"\b[\d.,]+ ?(ms|s|min|seconds?)\b", "some time", "\n".join(filter(None, texts))).splitlines()
 
 
 class CellAgain(IPyNbCell):

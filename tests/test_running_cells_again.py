@@ -88,7 +88,7 @@ def test_running_again_finds_a_change_that_the_analysis_cannot_see_and_ignores_t
         "import time\nitems = [3, 1, 2]\ndef in_order(values):\n    values.sort()",
         "print(items)",
         "in_order(items)",
-        "print(f'Done in {time.time_ns()} ms')",
+        "print(f'Done in {time.time_ns()} ms, or {time.time()}s')",
         "print(f\"{float('nan')}%\")",
     ]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in sources])
