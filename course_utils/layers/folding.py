@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
+from torch.nn.utils.parametrize import is_parametrized
 
 from course_utils._system import CourseError
 from course_utils._system.errors import raise_if_out_of_resources
@@ -54,12 +55,18 @@ def layer_at(graph: fx.GraphModule, node: fx.Node) -> nn.Module | None:
 
 
 def customized(model: nn.Module) -> dict[str, bool]:
-    """Subclasses with a forward pass of their own, such as a BatchNorm that carries its activation."""
+    """Return the layers that cannot be folded or quantized, because they compute more than their class does."""
+
+    def is_customized(layer: nn.Module) -> bool:
+        # Such as a BatchNorm that carries its activation.
+        has_own_forward = not type(layer).forward.__module__.startswith(("torch.nn.", "modelopt.", "course_utils."))
+        # Weight normalisation and spectral normalisation, in their new and old forms, make the weight at each call.
+        return has_own_forward or is_parametrized(layer, "weight") or hasattr(layer, "weight_v")
+
     return {
         name: True
         for name, layer in model.named_modules()
-        if isinstance(layer, nn.Conv2d | nn.Linear | nn.BatchNorm2d)
-        and not type(layer).forward.__module__.startswith(("torch.nn.", "modelopt.", "course_utils."))
+        if isinstance(layer, nn.Conv2d | nn.Linear | nn.BatchNorm2d) and is_customized(layer)
     }
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 
 import onnxruntime
 import pytest
@@ -61,10 +62,14 @@ def forgetful():
 def workplace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "nets.py").write_text(NETWORKS)
+    add_photos(tmp_path / "my photos", range(13))  # 33 to train on, which leaves one image for the last batch
+
+
+def add_photos(place, numbers):
     for label, name in enumerate(CLASSES):
-        folder = tmp_path / "my photos" / name
-        folder.mkdir(parents=True)
-        for index in range(13):  # 33 to train on, which leaves one image for the last batch
+        folder = place / name
+        folder.mkdir(parents=True, exist_ok=True)
+        for index in numbers:
             noise = torch.randint(60, (40, 40, 3), dtype=torch.uint8)
             Image.fromarray((noise + 90 * label).numpy()).save(folder / f"{index}.png")
 
@@ -136,6 +141,7 @@ def test_torchvisions_networks_go_through_every_stage(name, monkeypatch):
 
 
 def test_the_normalisation_that_suits_the_weights_is_chosen_and_named(monkeypatch, capsys):
+    add_photos(Path("my photos"), range(13, 100))  # three validation images would show no clear gain
     network = build("nets.py:vgg", 3)
     for parameter in network.parameters():
         parameter.data.fill_(1 / parameter[0].numel() if parameter.ndim > 1 else 0)
@@ -162,7 +168,7 @@ def exit_early(*_):
         (["--model", "broken.py:vgg"], "raised SyntaxError"),
         (["--model", "nets.py:forgetful"], "returned a NoneType"),
         (["--model", "nets.py:ten_classes"], "my photos has 3 classes"),
-        (["--model", "nets.py:for_grey"], "gives logits of shape (3, 40, 40)"),
+        (["--model", "nets.py:for_grey"], "a map of the shape (3, 40, 40)"),
         (["--model", "nets.py:vgg", "--normalize", "0.5,0.5"], "three means"),
         (["--model", "baseline"], "The classes are given as ['airplane'"),
         (["--weights", "weights.pth"], "Name its architecture"),

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from course_utils import CourseError, compress, load_checkpoint, measure, save_checkpoint
-from course_utils.compression import fastnas
+from course_utils.compression import batchnorm, fastnas
 from course_utils.data import ImageData, Split
 from course_utils.engine import techniques
 from course_utils.engine.steps import Job
@@ -84,6 +84,15 @@ def test_the_other_pruner_takes_over_and_a_repeated_run_still_says_so(first_run,
         assert result.board["int8"].flops <= 0.6 * result.board["baseline"].flops
     assert "FastNAS fails" in (place / "run" / "report.html").read_text("utf-8")
     assert not (place / "run" / "earlier").exists()
+
+
+@pytest.mark.filterwarnings("ignore:modelopt data queue not filled")
+def test_a_network_that_fastnas_plans_for_and_then_fails_on_is_pruned(shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr(batchnorm, "CALIBRATION_BATCHES", 2)
+    model = networks.plain(10, torch.nn.utils.spectral_norm(torch.nn.Conv2d(48, 48, 3))).eval()
+    job = Job(model, None, {}, shapes, PROFILES["smoke"], 0, tmp_path / "pruned.state")
+    made = techniques.pruned(job, 0.7 * measure.count_flops(model), 16)
+    assert measure.count_flops(made.model) <= 0.7 * measure.count_flops(model)
 
 
 def test_a_subnet_that_lost_logits_is_a_failure_of_fastnas(shapes, tmp_path, monkeypatch):

@@ -108,6 +108,16 @@ def test_subclasses_keep_their_own_forward_pass_through_folding_and_int8(shapes,
         torch.testing.assert_close(measure.predict(opened, shapes.test), expected, atol=0.01, rtol=0)
 
 
+@pytest.mark.parametrize("normalized", [nn.utils.parametrizations.weight_norm, nn.utils.spectral_norm])
+def test_a_layer_that_makes_its_weight_at_each_call_stays_in_float(normalized, shapes):
+    model = networks.plain(10, normalized(nn.Conv2d(48, 48, 1)), nn.BatchNorm2d(48))
+    with torch.no_grad():
+        model(shapes.train.images / 255)  # the spectral norm is estimated in training mode
+    made = quantization.to_int8(model.eval(), shapes.train.batches(50))
+    expected = measure.predict(model, shapes.test)
+    torch.testing.assert_close(measure.predict(made, shapes.test), expected, atol=0.01, rtol=0)
+
+
 def test_an_int8_checkpoint_that_spared_no_subclass_still_opens(shapes, tmp_path):
     model = networks.with_subclasses(10).eval()
     save_checkpoint(older := recorded("int8", model, Int8Network(model)), tmp_path / "file", shapes)
