@@ -1,7 +1,11 @@
 """Finding the rare classes, and drawing images so that they are not overlooked."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
+
+from course_utils.data.splits import ImageData, Split
 
 _RARE_BELOW = 0.25
 """A class is rare if it has less than this fraction of the average class's images."""
@@ -30,6 +34,14 @@ def with_rare_classes_repeated(labels: Tensor) -> Tensor:
         indices.append(members)
         positions.append(torch.arange(len(members)) / len(members))
     return torch.cat(indices)[torch.cat(positions).argsort(stable=True)]
+
+
+def with_rare_classes_protected(data: ImageData) -> ImageData:
+    """Return `data` with the rare classes' training images repeated, so that calibration and training see them."""
+    if not rare_classes(data.train.labels):
+        return data
+    order = with_rare_classes_repeated(data.train.labels)
+    return replace(data, train=Split(data.train.images[order], data.train.labels[order]))
 
 
 def in_turns(labels: Tensor) -> Tensor:

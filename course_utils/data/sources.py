@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from course_utils._system import CourseError, user_path
+from course_utils._system.errors import raise_if_out_of_resources
 from course_utils._system.settings import AUTO, CIFAR10, DATA_NAMES, SHAPES, data_source, home_folder, located
 from course_utils.data._readers.cifar10_cache import cache_folder, cached_cifar10
 from course_utils.data._readers.cifar10_files import holds_cifar10_files
@@ -42,6 +43,7 @@ def load_data(
     try:
         cifar10 = cached_cifar10(home_folder(home), insist=source == CIFAR10)
     except CourseError as error:
+        raise_if_out_of_resources(error)
         if source == CIFAR10:
             raise
         rule = "=" * 79

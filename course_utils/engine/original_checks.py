@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from course_utils._system import CourseError
 from course_utils._system.devices import device_of
 from course_utils._system.tensor_files import digest
-from course_utils.data import Split
+from course_utils.data import ImageData, Split
 from course_utils.data.class_balance import in_turns
 from course_utils.engine.normalization import NORMALIZATIONS, chosen_normalization, describe_normalization
 from course_utils.engine.starting_point import StartingPoint
@@ -42,7 +42,7 @@ def checked_start(start: StartingPoint) -> tuple[StartingPoint, list[str]]:
     given = f"The model's input is normalised with {describe_normalization(start.model.normalize)}."
     if not start.guesses_normalization and count == _FEWEST_IMAGES:
         return start, [given]  # a large network is not run five times over for the sake of a hint
-    sample = _balanced(start.data.validation, count)
+    sample = _sample(start.data, count)
     trial = copy.deepcopy(start.model).cpu()
     logits = {"given": logits_for(trial, sample)}
     for name in _OPTIONS:
@@ -65,7 +65,7 @@ def checked_start(start: StartingPoint) -> tuple[StartingPoint, list[str]]:
     chosen = best if is_better else "data"
     trial.normalize = Normalize(*chosen_normalization(chosen, start.data)).eval()
     note = (
-        f"No normalisation was given, so four were tried on {len(sample):,} validation images "
+        f"No normalisation was given, so four were tried on {len(sample):,} images "
         f"({', '.join(f'{name} {scores[name]:.0%}' for name in _OPTIONS)}). "
         f"The files use {describe_normalization(trial.normalize, chosen)}. If you know better, pass --normalize."
     )
@@ -82,12 +82,9 @@ def require_better_than_chance(start: StartingPoint) -> None:
 
     `run` leaves this out for a folder that it has already begun, so that a stored run still opens.
     """
-    count = affordable_images(start)
-    parts = [_balanced(start.data.validation, count)]
-    if len(parts[0]) < count:
-        parts.append(_balanced(start.data.train, count - len(parts[0])))
-    labels = torch.cat([part.labels for part in parts])
-    answers = torch.cat([logits_for(start.model, part) for part in parts]).argmax(dim=1)
+    sample = _sample(start.data, affordable_images(start))
+    labels = sample.labels
+    answers = logits_for(start.model, sample).argmax(dim=1)
     right = (answers == labels).double()
     if (order := _better_order(answers, labels, len(start.data.classes))) is not None:
         names = [start.data.classes[label] for label in order.tolist()]
@@ -153,6 +150,9 @@ def logits_for(model: nn.Module, split: Split) -> Tensor:
         return torch.cat([model(images.to(device_of(model))).float().cpu() for images, _ in split.batches(20)])
 
 
-def _balanced(split: Split, count: int) -> Split:
-    chosen = in_turns(split.labels)[:count]
-    return Split(split.images[chosen], split.labels[chosen])
+def _sample(data: ImageData, count: int) -> Split:
+    """Return validation images with the classes taking turns, and training images if those are too few."""
+    first = in_turns(data.validation.labels)[:count]
+    rest = in_turns(data.train.labels)[: count - len(first)]
+    images = torch.cat([data.validation.images[first], data.train.images[rest]])
+    return Split(images, torch.cat([data.validation.labels[first], data.train.labels[rest]]))

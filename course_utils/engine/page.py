@@ -3,9 +3,6 @@
 import base64
 from collections.abc import Iterable
 from html import escape
-from pathlib import Path
-
-from course_utils._system import write_atomically
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem;
@@ -29,10 +26,6 @@ def page_html(title: str, summary: str, sections: Iterable[str]) -> str:
         + "\n".join(f"<section>{section}</section>" for section in sections if section)
         + "</body></html>\n"
     )
-
-
-def write_page(path: Path, title: str, summary: str, sections: Iterable[str]) -> None:
-    write_atomically(path, page_html(title, summary, sections).encode())
 
 
 def picture(png: bytes, alt: str) -> str:

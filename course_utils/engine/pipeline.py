@@ -15,6 +15,7 @@ from course_utils._system.tensor_files import digest, read_tensors
 from course_utils.compression.budgets import flops_budget, in_millions
 from course_utils.compression.model_optimizer import require_usable_torchprofile
 from course_utils.data import ImageData
+from course_utils.data.class_balance import with_rare_classes_protected
 from course_utils.data.sources import is_own_folder
 from course_utils.engine import run_folder
 from course_utils.engine.fingerprint import agrees_with_file
@@ -41,6 +42,8 @@ from course_utils.storage import checkpoints
 from course_utils.storage.checkpoints import SUFFIX, Checkpoint, load_checkpoint
 from course_utils.storage.export import onnx_bytes
 from course_utils.storage.factories import Factory
+
+_REPEATS = "repeats_rare_classes"
 
 
 @dataclass(frozen=True)
@@ -98,12 +101,16 @@ def compress(
     if not isinstance(start.model, ResNet | VisionTransformer):
         onnx_bytes(start.model, image_shape=start.data.image_shape)  # better refused now than after the last stage
     identity = _identity(start, settings, _budget_as_first_counted(start, flops, plan.budget), plan.divisor)
-    added = run_folder.model_identity(start.model, start.data.image_shape)
+    added = {_REPEATS: True, **run_folder.model_identity(start.model, start.data.image_shape)}
     identity |= added
     is_same_model = cache(partial(_was_made_from, start))
     folder = out or run_folder.default_folder(settings.home, identity, added, is_same_model)
     if start.trained and not (folder / run_folder.MARKER).exists():
         require_better_than_chance(start)
+    training_data = with_rare_classes_protected(start.data)
+    if _was_interrupted_without_repeats(folder):
+        training_data = start.data
+        del identity[_REPEATS]
     steps = _steps(start, settings.profile, plan)
     stage_files = [f"{step.name}{suffix}" for step in steps for suffix in (SUFFIX, STATE_SUFFIX)]
     results = [BASELINE, *REPORT_FILES]
@@ -115,7 +122,7 @@ def compress(
         print(f"{model_name} on {start.data}")
         print(f"profile {settings.profile.name}, seed {settings.seed}, device {default_device()}")
         print(*plan.notes, normalization, _original_accuracy(start), sep="\n")
-        engine = Engine(folder, start.data, settings.profile, settings.seed, start.factory)
+        engine = Engine(folder, training_data, settings.profile, settings.seed, start.factory)
         with failures_explained(start.model):
             stages = engine.run(steps, start.model, start.recipe)
         notes = [*plan.notes, *_stage_notes(stages, plan.budget)]
@@ -147,6 +154,12 @@ def _was_begun_with(start: StartingPoint, folder: Path) -> bool:
         return False
     tensors, _ = read_tensors(baseline, checkpoints.KIND, checkpoints.FORMAT)
     return digest(tensors) == digest(start.model.state_dict())
+
+
+def _was_interrupted_without_repeats(folder: Path) -> bool:
+    """Return whether release 1 or 2 left a training under way. It can go on only with the images that it began with."""
+    is_under_way = (folder / run_folder.MARKER).exists() and any(folder.glob(f"*{STATE_SUFFIX}"))
+    return is_under_way and _REPEATS not in run_folder.stored_settings(folder)
 
 
 def _was_made_from(start: StartingPoint, folder: Path) -> bool:

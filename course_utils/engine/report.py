@@ -115,7 +115,8 @@ def _page(
         f"{last.bytes / first.bytes:.0%} of its bytes, and takes {last.latency_ms / first.latency_ms:.0%} of its time. "
         f"{largest_class_loss(classes)}"
     )
-    summary, *opening = *report["warnings"], result, *report["notes"]
+    sentences: list[str] = [*report["warnings"], result, *report["notes"]]
+    summary, *opening = sentences
     caveat = (
         "This is one seed, and the baseline had none of the extra training, so not every gap is due to compression."
     )

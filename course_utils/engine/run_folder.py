@@ -92,7 +92,7 @@ def claimed(
     try:
         stored = {}
         if (folder / MARKER).exists():
-            stored = _stored_settings(folder)
+            stored = stored_settings(folder)
             if changes := _differences(folder, settings, is_same_model):
                 raise CourseError(
                     f"{folder} holds a run with other settings: {'; '.join(changes[:2])}.\n"
@@ -110,7 +110,7 @@ def claimed(
         lock.release()
 
 
-def _stored_settings(folder: Path) -> dict[str, Any]:
+def stored_settings(folder: Path) -> dict[str, Any]:
     try:
         stored = json.loads((folder / MARKER).read_bytes())
         is_newer, settings = stored["format"] > FORMAT, dict(stored["settings"])
@@ -125,7 +125,7 @@ def _stored_settings(folder: Path) -> dict[str, Any]:
 
 def _differences(folder: Path, settings: dict[str, Any], is_same_model: ModelCheck | None) -> list[str]:
     """Describe how the job in `folder` differs from the one with these settings."""
-    stored = _stored_settings(folder)
+    stored = stored_settings(folder)
     now = json.loads(json.dumps(settings))
     # Only the stored keys are compared, so that a release can add settings and still resume older runs.
     changes = [

@@ -18,7 +18,8 @@ from course_utils.compression.model_optimizer import spare_the_cuda_compiler
 from course_utils.data import ImageData, load_data
 from course_utils.data.sources import require_built_in
 from course_utils.language.model import TINY, LanguageModel, load_language_model
-from course_utils.language.text import TextData, load_text, read_text
+from course_utils.language.reading import read_text
+from course_utils.language.text import TextData, load_text
 from course_utils.lesson.example_job import ExampleJob, example_job
 from course_utils.lesson.random_draws import repeat_random_draws
 from course_utils.lesson.saving import save_keeping_earlier

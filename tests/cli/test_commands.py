@@ -68,8 +68,8 @@ def test_lab_opens_a_copy_and_hands_on_its_options(tmp_path, monkeypatch, capsys
     monkeypatch.chdir(tmp_path)
     assert main(["lab", "mine"]) == 1 and "`init`" in capsys.readouterr().err
     assert main(["init", "mine"]) == main(["lab", "mine", "--port", "9000"]) == main(["lab", "--port", "9000"]) == 0
-    assert commands[0][3:] == [str(tmp_path / "mine" / "00_start_here.ipynb"), "--port", "9000"]
-    assert commands[1][3].endswith("00_start_here.ipynb") and commands[1][4:] == ["--port", "9000"]
+    assert commands[0][3:-1] == [str(tmp_path / "mine" / "00_start_here.ipynb"), "--port", "9000"]
+    assert commands[1][3].endswith("00_start_here.ipynb") and commands[1][4:-1] == ["--port", "9000"]
 
 
 def test_init_overwrites_nothing(tmp_path):

@@ -4,6 +4,7 @@ import errno
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -43,6 +44,16 @@ DATA = ImageData("greys", ("dark", "light"), greys(32, 0), greys(60, 1), greys(4
 def run(place, **options):
     defaults = {"weights": place / "weights.safetensors", "normalize": "half", "flops": "60%", "out": place / "run"}
     return compress(f"{place / 'nets.py'}:small", DATA, profile="smoke", effort=0.1, **defaults | options)
+
+
+def test_a_rare_class_is_repeated_for_calibration_and_training(tmp_path):
+    (tmp_path / "nets.py").write_text(NETWORK)
+    many = greys(200, 0)
+    kept = (many.labels == 0) | (torch.arange(200) < 4)
+    data = ImageData("greys", DATA.classes, Split(many.images[kept], many.labels[kept]), DATA.validation, DATA.test)
+    with patch.object(techniques, "train", side_effect=KeyboardInterrupt) as train, pytest.raises(KeyboardInterrupt):
+        compress(f"{tmp_path / 'nets.py'}:small", data, profile="smoke")
+    assert train.call_args.args[1].train.labels.bincount().tolist() == [100, 26]
 
 
 def failing(error):

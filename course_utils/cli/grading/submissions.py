@@ -101,9 +101,9 @@ def _on_disk(path: Path, name: str) -> Iterator[Submission]:
 
     def beside(file_name: str) -> Opener | None:
         other = path.with_name(file_name)
-        return partial(other.open, "rb") if os.path.isfile(other) else None  # noqa: PTH113
+        return (lambda: other.open("rb")) if os.path.isfile(other) else None  # noqa: PTH113
 
-    yield from _in_file(name, partial(path.open, "rb"), beside, _ZipBudget(ZIP_BYTES, ZIP_ENTRIES), depth=0)
+    yield from _in_file(name, lambda: path.open("rb"), beside, _ZipBudget(ZIP_BYTES, ZIP_ENTRIES), depth=0)
 
 
 def _in_file(

@@ -61,7 +61,9 @@ def labelled_set(
             splits[each] = Split(part.images[order], part.labels[order])
     _tell_of_copies([each for each in homes.values() if len(each) > 1])
     name = f"own {name}" if name in BUILT_IN else name
-    return ImageData(name, tuple(classes), **splits, normalization=normalization)
+    return ImageData(
+        name, tuple(classes), splits["train"], splits["validation"], splits["test"], normalization=normalization
+    )
 
 
 def _tell_of_copies(homes: Sequence[Sequence[tuple[str, int]]]) -> None:

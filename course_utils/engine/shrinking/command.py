@@ -94,7 +94,12 @@ def shrink(
     targets = checked_targets(*asked)
     with resource_failures_explained():
         if is_language_model(model):
-            for_images = {"weights": weights, "factory": factory, "normalize": normalize, "image-size": image_size}
+            for_images: dict[str, Any] = {
+                "weights": weights,
+                "factory": factory,
+                "normalize": normalize,
+                "image-size": image_size,
+            }
             for_images |= {"classes": classes, "batch": batch if batch > 1 else None, "no-flip": None if flip else True}
             refuse_image_flags(for_images)
             settings = read_settings(profile=profile, seed=seed, home=home)
