@@ -111,15 +111,17 @@ def shrink(
         default_device()
         run_folder.prepare_folder(settings.home, out, settings.data if source or data is None else None)
         start = trained_start(settings, model, data, weights, factory, normalize, image_size, classes)
-        title = (
-            type(model).__name__
-            if isinstance(model, nn.Module)
-            else source_of(str(model) if isinstance(model, Path) else model)
-        )
-        result = _shrink_classifier(start, title, targets, settings, flip, out, began)
+        result = _shrink_classifier(start, _title_of(model), targets, settings, flip, out, began)
     if isinstance(model, nn.Module) and isinstance(result.model, OwnNetwork):
         return replace(result, model=in_place_of(model, result.model))
     return result
+
+
+def _title_of(model: Factory | Path | nn.Module) -> str:
+    """Return the name that the user knows the model by, without the folders of this computer."""
+    if isinstance(model, nn.Module):
+        return type(model).__name__
+    return source_of(str(model) if isinstance(model, Path) else model)
 
 
 def _shrink_classifier(
