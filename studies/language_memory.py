@@ -1,8 +1,9 @@
 """How much memory does `shrink` need for a language model of a billion parameters?
 
-The model has random weights in bfloat16, Llama 3.2 1B's widths and SmolLM2's tokenizer. The command runs in a process
-of its own, on the default text, and the peak is that process's resident memory, mapped files included. In so few
-minutes it calibrates only the first blocks, which take as much memory as any.
+The model has random weights in bfloat16, Llama 3.2 1B's widths and SmolLM2's tokenizer. It knows only how frequent each
+token is, because `shrink` refuses a model near chance. The command runs in a process of its own, on the default text,
+and the peak is that process's resident memory, mapped files included. In so few minutes it calibrates only the first
+blocks, which take as much memory as any.
 """
 
 import json
@@ -12,6 +13,7 @@ from pathlib import Path
 import torch
 
 from course_utils.language.model import SMOLLM2, import_transformers
+from course_utils.language.text import _python_reference
 from studies.common import Row, fill_in, plain_errors, study_parser, work_folder
 from studies.shrinking.commands import run_command
 
@@ -34,11 +36,23 @@ def save_random_model(folder: Path, blocks: int) -> int:
     with torch.device("meta"):
         shapes = {name: each.shape for name, each in transformers.LlamaForCausalLM(config).named_parameters()}
     files = {name: f"model-{number}.safetensors" for number, name in enumerate(shapes)}
+    counts = torch.tensor(tokenizer(_python_reference(), verbose=False).input_ids).bincount(minlength=len(tokenizer))
     for name, shape in shapes.items():
         weight = torch.randn(shape).mul_(config.initializer_range) if len(shape) == 2 else torch.ones(shape)
+        _predict_by_frequency(name, weight, counts)
         save_file({name: weight.bfloat16()}, folder / files[name])
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     return sum(shape.numel() for shape in shapes.values())
+
+
+def _predict_by_frequency(name: str, weight: torch.Tensor, counts: torch.Tensor) -> None:
+    """Change a weight in place, so that channel 0 carries each token's log frequency from the embedding to the head."""
+    if name.endswith("embed_tokens.weight"):
+        weight[:, 0] = 3 + (counts + 0.1).log()  # positive, and far larger than the other channels
+    elif name.endswith(("o_proj.weight", "down_proj.weight")):
+        weight *= 0.01  # or the blocks' random outputs would hide that channel
+    elif name == "model.norm.weight":
+        weight *= len(weight) ** -0.5
 
 
 def run(settings: Row) -> Row:

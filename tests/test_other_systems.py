@@ -37,6 +37,7 @@ def test_the_commands_work_with_cp1252_accents_spaces_and_files_that_are_in_use(
     (folder := tmp_path / "Zoë Ångström").mkdir()
     for number, (image, label) in enumerate(zip(shapes.train.images, shapes.train.labels, strict=True)):
         (place := folder / "花 photos" / ("łąka", "çà et là")[label % 2]).mkdir(parents=True, exist_ok=True)
+        image = image // 8 + 220 * (label % 2).byte()  # easy to learn, since `shrink` refuses a model near chance
         Image.fromarray(image.permute(1, 2, 0).numpy()).save(place / f"nº {number}.png")
     network = f"{Path(__file__).with_name('networks.py')}:plain"
     for arguments in (

@@ -55,4 +55,4 @@ def describe_normalization(layer: Normalize, name: str | None = None) -> str:
     rounded = tuple(tuple(round(value, 6) for value in part) for part in values)
     name = name or next((known for known, usual in NORMALIZATIONS.items() if usual == rounded), None)
     text = f"the means {means} and the deviations {deviations}"
-    return f"`{name}` ({text})" if name else text
+    return f"{name!r} ({text})" if name else text

@@ -151,7 +151,7 @@ def test_the_normalisation_that_suits_the_weights_is_chosen_and_named(monkeypatc
     monkeypatch.setattr("course_utils.engine.steps.Engine.run", exit_early)
     assert run("--model", "nets.py:vgg", "--weights", "weights.pth") == 1
     console = capsys.readouterr().out
-    assert "The files use `none`" in console and "the model scores 100.00%" in console
+    assert "The files use 'none'" in console and "the model scores 100.00%" in console
 
 
 def exit_early(*_):

@@ -173,7 +173,7 @@ def test_a_heavy_loss_opens_the_page_and_ends_the_notes(place, capsys):
     assert "int8.safetensors was changed" in result.notes[-3]
     assert "lost 50.00 points" in result.notes[-2] and "'light' fell from 100% to 0%" in result.notes[-1]
     console, page = capsys.readouterr().out, (place / "run" / "report.html").read_text("utf-8")
-    assert "nets.py:small on greys" in console and "normalised with `half`" in console
+    assert "nets.py:small on greys" in console and "normalised with 'half'" in console
     assert "nets.py:small on greys</h1><p>WARNING: the result lost 50.00 points" in page
     assert "int8 (model.onnx)" in page and "int8 (model.onnx)" in str(result.board) and "normalised with" in page
     assert "<table" not in page.partition("Try it on a photo")[2].partition("<h2>")[0]

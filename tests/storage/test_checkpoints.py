@@ -74,7 +74,7 @@ def test_a_failed_save_keeps_the_old_file(saved, shapes, small_resnet, monkeypat
 
     before = saved.read_bytes()
     monkeypatch.setattr(os, "fsync", disk_full)
-    with pytest.raises(CourseError, match="No space left"):
+    with pytest.raises(CourseError, match="The disk is full"):
         save_checkpoint(ResNet(8), saved, shapes)
     prune.l1_unstructured(small_resnet.conv1, "weight", 0.5)
     with pytest.raises(CourseError, match="Remove any masks"):

@@ -1,6 +1,7 @@
 """`shrink` never calls a wrong result a success, and what it hands over works as the report says."""
 
 import copy
+import html
 import os
 import shutil
 
@@ -180,7 +181,7 @@ def test_the_normalisation_is_measured_and_named(place, trained, tmp_path, capsy
     assert result.report["original"]["test_accuracy"] == 100
     assert load_checkpoint(tmp_path / "model.safetensors", factory=lambda: shifted).model.normalize.mean.eq(0).all()
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert all("The files use `none`" in text for text in (capsys.readouterr().out, page))
+    assert all("The files use 'none'" in text for text in (capsys.readouterr().out, html.unescape(page)))
 
 
 @pytest.mark.slow
