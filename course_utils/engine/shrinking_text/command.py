@@ -25,7 +25,7 @@ from course_utils.engine.shrinking_text.inputs import ADDED_KEYS, Job, open_job
 from course_utils.engine.shrinking_text.judging import MODEL, ORIGINAL, Judge
 from course_utils.engine.shrinking_text.ledger import Ledger
 from course_utils.engine.shrinking_text.original import export_checked
-from course_utils.engine.shrinking_text.report import write_report
+from course_utils.engine.shrinking_text.report import generate_samples, write_report
 from course_utils.engine.shrinking_text.search import Search
 from course_utils.engine.shrinking_text.store import Store
 from course_utils.language.model import LanguageModel
@@ -66,11 +66,13 @@ def shrink_language_model(
             for candidate in (judge.original, best.candidate):
                 judge.score(candidate, "test")
             ledger.save()
+            # First, or the original in llama.cpp and the checkpoint would be in memory together.
+            samples = generate_samples(judge, best.candidate)
             with outputs.trainable(CHECKPOINT) as draft:
                 network = write_checkpoint(judge, best.candidate, draft)
             with outputs.file(MODEL) as draft:
                 shutil.copyfile(judge.file(best.candidate), draft)
-            facts = {**identity, "seconds": clock.spent, "checkpoint": outputs.name_of(CHECKPOINT)}
+            facts = {**identity, "seconds": clock.spent, "checkpoint": outputs.name_of(CHECKPOINT), "samples": samples}
             report = write_report(judge, best, search.is_out_of_time, facts, outputs)
     return folder, LanguageModel(network).eval(), report
 

@@ -65,7 +65,7 @@ def write_report(
         "score": "perplexity",
         "validation_tokens": text.validation.tokens[: judge.ledger.scored_windows].numel(),
         "test_tokens": text.test.tokens[: judge.ledger.scored_windows].numel(),
-        "samples": _samples(judge, best.candidate),
+        "samples": facts["samples"],
         "usage": _USAGE + (_CHAT_USAGE if judge.job.vocabulary.templates else "") + _PROGRAM_USAGE,
         **{name: facts[name] for name in ("checkpoint", "dataset", "profile", "seed", "seconds")},
         "hardware": hardware(),
@@ -80,7 +80,8 @@ def write_report(
     return report
 
 
-def _samples(judge: Judge, best: Candidate) -> dict[str, str]:
+def generate_samples(judge: Judge, best: Candidate) -> dict[str, str]:
+    """Return a prompt from the test text, and how the original and the chosen file continue it."""
     length = min(16, judge.job.model.context // 4)
     prompt = judge.job.vocabulary.tokenizer.decode(judge.job.text.test.tokens[0, :length], skip_special_tokens=True)
     samples = {"prompt": prompt}
