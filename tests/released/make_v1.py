@@ -4,10 +4,8 @@ git worktree add ../release-1 7146fbf
 PYTHONPATH=../release-1 .venv/bin/python tests/released/make_v1.py
 """
 
-import ast
 import importlib
 import json
-import re
 import shutil
 from contextlib import suppress
 from unittest.mock import patch
@@ -19,7 +17,7 @@ from course_utils.models.own import OwnNetwork, build
 from course_utils.settings import BUNDLED
 from course_utils.training_state import TrainingState
 from safetensors.torch import save_file
-from signatures import commands, signatures
+from signatures import commands, released_names, signatures
 
 from course_utils import language, results, save_checkpoint
 from course_utils.compression import blocks, criteria, fastnas, fp4, low_rank, sparsity
@@ -45,33 +43,12 @@ RETURNED = {
 }
 
 
-def released_names():
-    """Those in the reference's table, and those that the lessons import or take from an imported module."""
-    reference = (BUNDLED / "docs" / "reference.md").read_text().partition("## Python")[2].partition("```")[0]
-    for module, names in re.findall(r"^\| `([\w.]+)` \| (.*) \|$", reference, re.M):
-        module = f"course_utils{module}" if module.startswith(".") else module
-        yield from (f"{module}:{name}" for name in re.findall(r"`(\w+)`", names))
-    for lesson in (BUNDLED / "notebooks").glob("*.ipynb"):
-        cells = [cell for cell in json.loads(lesson.read_bytes())["cells"] if cell["cell_type"] == "code"]
-        nodes, modules = list(ast.walk(ast.parse("\n".join("".join(cell["source"]) for cell in cells)))), {}
-        for node in nodes:
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("course_utils"):
-                for alias in node.names:
-                    try:
-                        modules[alias.name] = importlib.import_module(f"{node.module}.{alias.name}")
-                    except ModuleNotFoundError:
-                        yield f"{node.module}:{alias.name}"
-        for node in nodes:
-            if isinstance(node, ast.Attribute) and hasattr(modules.get(getattr(node.value, "id", None)), node.attr):
-                yield f"{modules[node.value.id].__name__}:{node.attr}"
-
-
 def write_interface():
     def found(module, name):
         return signatures(getattr(importlib.import_module(module), name))
 
     interface = {
-        "names": {name: found(*name.split(":")) for name in sorted(set(released_names()))},
+        "names": {name: found(*name.split(":")) for name in sorted(set(released_names(BUNDLED)))},
         "returned": {name: found(f"course_utils.{module}", name) for name, module in RETURNED.items()},
         "commands": commands(),
     }

@@ -4,12 +4,10 @@ git worktree add ../release-2 8fbae85
 PYTHONPATH=../release-2 .venv/bin/python tests/released/make_v2.py
 """
 
-import ast
 import importlib
 import json
 import os
 import random
-import re
 import shutil
 import tempfile
 from contextlib import suppress
@@ -20,7 +18,7 @@ import onnx
 import torch
 from cases_v2 import DATA, FACTORY, IMAGES, STORED, run_images, shrink_images, shrink_text
 from safetensors.torch import save_file
-from signatures import commands, signatures
+from signatures import commands, released_names, signatures
 
 from course_utils import Recipe, language, save_checkpoint, train
 from course_utils._system.settings import BUNDLED
@@ -49,34 +47,12 @@ RETURNED = {
 }
 
 
-def released_names():
-    """Those in the reference's table, and those that the lessons and labs import or take from an imported module."""
-    reference = (BUNDLED / "docs" / "reference.md").read_text().partition("## Python")[2].partition("```")[0]
-    for module, names in re.findall(r"^\| `([\w.]+)` \| (.*) \|$", reference, re.M):
-        module = f"course_utils{module}" if module.startswith(".") else module
-        yield from (f"{module}:{name}" for name in re.findall(r"`(\w+)`", names))
-    for lesson in (BUNDLED / "notebooks").rglob("*.ipynb"):
-        cells = [cell for cell in json.loads(lesson.read_bytes())["cells"] if cell["cell_type"] == "code"]
-        nodes, modules = list(ast.walk(ast.parse("\n".join("".join(cell["source"]) for cell in cells)))), {}
-        for node in nodes:
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("course_utils"):
-                for alias in node.names:
-                    try:
-                        modules[alias.asname or alias.name] = importlib.import_module(f"{node.module}.{alias.name}")
-                    except ModuleNotFoundError:
-                        yield f"{node.module}:{alias.name}"
-        for node in nodes:
-            module = isinstance(node, ast.Attribute) and modules.get(getattr(node.value, "id", None))
-            if module and hasattr(module, node.attr):
-                yield f"{module.__name__}:{node.attr}"
-
-
 def write_interface():
     def found(module, name):
         return signatures(getattr(importlib.import_module(module), name))
 
     interface = {
-        "names": {name: found(*name.split(":")) for name in sorted(set(released_names()))},
+        "names": {name: found(*name.split(":")) for name in sorted(set(released_names(BUNDLED)))},
         "returned": {name: found(f"course_utils.{module}", name) for name, module in RETURNED.items()},
         "commands": commands(),
     }

@@ -1,12 +1,38 @@
 """What callers rely on, as plain data: parameters, members, and the command line."""
 
 import argparse
+import ast
+import importlib
 import inspect
+import json
+import re
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from unittest.mock import patch
 
 from course_utils.cli import main
+
+
+def released_names(checkout):
+    """Those in the reference's table, and those that the lessons and labs import or take from an imported module."""
+    reference = (checkout / "docs" / "reference.md").read_text().partition("## Python")[2].partition("```")[0]
+    for module, names in re.findall(r"^\| `([\w.]+)` \| (.*) \|$", reference, re.M):
+        module = f"course_utils{module}" if module.startswith(".") else module
+        yield from (f"{module}:{name}" for name in re.findall(r"`(\w+)`", names))
+    for lesson in (checkout / "notebooks").rglob("*.ipynb"):
+        cells = [cell for cell in json.loads(lesson.read_bytes())["cells"] if cell["cell_type"] == "code"]
+        nodes, modules = list(ast.walk(ast.parse("\n".join("".join(cell["source"]) for cell in cells)))), {}
+        for node in nodes:
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("course_utils"):
+                for alias in node.names:
+                    try:
+                        modules[alias.asname or alias.name] = importlib.import_module(f"{node.module}.{alias.name}")
+                    except ModuleNotFoundError:
+                        yield f"{node.module}:{alias.name}"
+        for node in nodes:
+            module = isinstance(node, ast.Attribute) and modules.get(getattr(node.value, "id", None))
+            if module and hasattr(module, node.attr):
+                yield f"{module.__name__}:{node.attr}"
 
 
 def parameters(function):

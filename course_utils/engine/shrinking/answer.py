@@ -4,7 +4,7 @@ import math
 
 from course_utils.engine.shrinking.class_drops import CLASS_FACTOR, largest_certain_drop
 from course_utils.engine.shrinking.judging import MEAN, Judge, Standing
-from course_utils.engine.shrinking.targets import in_bytes, missed_targets
+from course_utils.engine.shrinking.targets import Targets, in_bytes, missed_targets
 from course_utils.engine.shrinking.wording import NO_TIME, NOTHING_TO_CUT, SEARCH, TOO_FEW_IMAGES, counted
 
 
@@ -31,17 +31,26 @@ def _over_the_limit(judge: Judge, best: Standing) -> str | None:
     return None
 
 
+def verdict(targets: Targets, failures: dict[str, str]) -> str:
+    """Return the opening of an answer, which names every target that was missed."""
+    if failures:
+        return f"{'Targets not met' if targets.are_set else 'Limit not kept'}: {'; '.join(failures.values())}."
+    return "Targets met:" if targets.are_set else "Done:"
+
+
+def why_the_original(targets: Targets, failures: dict[str, str]) -> str:
+    """Return the reason why the result is the original."""
+    meets = targets.are_set and not failures
+    return "which meets them as it is" if meets else "since nothing better was found within the limit"
+
+
 def answer(judge: Judge, best: Standing) -> str:
     """Return the verdict, what model.onnx gains and loses, and the class that lost most."""
     original, candidate = judge.standing(judge.ledger.candidates[0]), best.candidate
-    if failures := missed(judge, best):
-        verdict = "Targets not met" if judge.targets.are_set else "Limit not kept"
-        opening = f"{verdict}: {'; '.join(failures.values())}."
-    else:
-        opening = "Targets met:" if judge.targets.are_set else "Done:"
+    failures = missed(judge, best)
+    opening = verdict(judge.targets, failures)
     if candidate.number == 0:
-        meets = judge.targets.are_set and not failures
-        reason = "which meets them as it is" if meets else "since nothing better was found within the limit"
+        reason = why_the_original(judge.targets, failures)
         return f"{opening} model.onnx is the original ({best.ms:.3g} ms, {in_bytes(candidate.bytes)}), {reason}."
     points = judge.drop(candidate, "test").points
     if judge.labelled:

@@ -47,11 +47,12 @@ def write_report(
     page = trial_html({"Original": ORIGINAL, "Compressed": MODEL}, data.classes, data.image_shape, framing)
     outputs.write(TRIAL, page.encode())
     used = {*ledger.used, *(each["technique"] for each in best.candidate.steps)}
+    failures = missed(judge, best)
     report = {
         "format": FORMAT,
         "targets": asdict(judge.targets),
-        "met": not missed(judge, best),
-        "missed": list(missed(judge, best)),
+        "met": not failures,
+        "missed": list(failures),
         "answer": answer(judge, best),
         "certainty": certainty(judge, best),
         "advice": advice(judge, best, facts["profile"]),
@@ -80,9 +81,9 @@ def write_report(
 
 def _by_class(judge: Judge, best: Standing) -> list[dict[str, Any]]:
     labels, rows = judge.labels("test")[0], []
-    answers = [judge.answers(each, "test")[0] for each in (judge.ledger.candidates[0], best.candidate)]
     for label in labels.unique().tolist():
-        original, chosen = (100 * (each[labels == label] == label).double().mean().item() for each in answers)
+        original = judge.class_accuracy(judge.ledger.candidates[0], label)
+        chosen = judge.class_accuracy(best.candidate, label)
         images = int((labels == label).sum())
         rows.append({"class": judge.data.classes[label], "images": images, "original": original, "chosen": chosen})
     return rows

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 
-from course_utils.engine.shrinking.answer import times
+from course_utils.engine.shrinking.answer import times, verdict, why_the_original
 from course_utils.engine.shrinking.judging import Standing
 from course_utils.engine.shrinking.targets import in_bytes, missed_targets
 from course_utils.engine.shrinking.wording import counted
@@ -59,17 +59,13 @@ def _is_guessing(judge: Judge) -> bool:
 def answer(judge: Judge, best: Standing[Candidate]) -> str:
     """Return the verdict, and what the file gains and loses."""
     original, candidate, failures = judge.original, best.candidate, missed(judge, best)
-    verdict = "Targets met" if judge.targets.are_set else "Done"
-    if failures:
-        opening = f"{'Targets not met' if judge.targets.are_set else 'Limit not kept'}: {'; '.join(failures.values())}."
-    elif _is_guessing(judge):
-        opening = f"{verdict}, but the original is near chance on this text, so the measured loss means little."
-    else:
-        opening = f"{verdict}:"
+    opening = verdict(judge.targets, failures)
+    if not failures and _is_guessing(judge):
+        doubt = "the original is near chance on this text, so the measured loss means little"
+        opening = f"{opening.removesuffix(':')}, but {doubt}."
     ms, size = f"{best.ms:.3g} ms a token", in_bytes(candidate.bytes)
     if not candidate.number:
-        meets = judge.targets.are_set and not failures
-        reason = "which meets them as it is" if meets else "since nothing better was found within the limit"
+        reason = why_the_original(judge.targets, failures)
         return f"{opening} {MODEL} is the original ({ms}, {size}), {reason}."
     before, after = judge.perplexity(original, "test"), judge.perplexity(candidate, "test")
     return (
