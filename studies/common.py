@@ -16,6 +16,7 @@ import torch
 from joblib import Parallel, delayed, parallel_config
 
 from course_utils import CourseError, load_results
+from course_utils._system.allocator import keep_freed_memory
 from course_utils._system.devices import default_device
 from course_utils._system.environment import hardware, pip_command, versions
 from course_utils._system.files import user_path, write_atomically
@@ -131,6 +132,14 @@ def work_folder() -> Path:
     return home_folder() / "studies"
 
 
+def resume_file(*name_parts: object) -> Path:
+    """Return the path of one training's resume state.
+
+    The state of a finished training stays there, so a training that several runs share is done only once.
+    """
+    return work_folder() / ("-".join(map(str, name_parts)) + ".state")
+
+
 def provenance() -> Row:
     head = subprocess.run(["git", "rev-parse", "--short=12", "HEAD"], cwd=BUNDLED, capture_output=True, text=True)
     today = datetime.now(UTC).date().isoformat()
@@ -153,5 +162,6 @@ def append_result(path: Path, row: dict[str, Any]) -> None:
 
 
 def _row(measure: Callable[[Row], Row], settings: Row) -> Row:
+    keep_freed_memory()
     made_with = provenance()  # of the worker
     return {"settings": settings, **measure(settings), **made_with}

@@ -10,42 +10,46 @@ Each sees 135,000 images: two epochs and then one, or three. That is far from co
 its widths free from the search. Lesson 03 has the table.
 """
 
-from dataclasses import replace
-from functools import lru_cache
-
 from torch import nn
 
-from course_utils import Recipe, measure, train
+from course_utils import Recipe, load_checkpoint, measure, save_checkpoint, train
 from course_utils.compression import fastnas
 from course_utils.data import load_data
 from course_utils.models import ResNet
-from course_utils.training import TrainingResult
-from studies.common import Row, run_list, study_data
+from studies.common import Row, resume_file, run_list, study_data
 
 SEEDS = (0, 1, 2)
 ARMS = ("fine_tuned", "dense", "scratch")
-EPOCHS = {"dense_epochs": 2, "tuning_epochs": 1}
-TRAINING = Recipe(epochs=EPOCHS["dense_epochs"], learning_rate=0.2, shift=2)
-TUNING = Recipe(epochs=EPOCHS["tuning_epochs"], learning_rate=0.05, shift=2)
-RUNS = [{**EPOCHS, "seed": seed, "arm": arm} for seed in SEEDS for arm in ARMS]
-
-
-@lru_cache(maxsize=1)
-def shared_start(source: str, seed: int) -> tuple[TrainingResult, nn.Module]:
-    dense = train(ResNet(seed=seed), load_data(source), TRAINING, seed=seed)
-    return dense, fastnas.prune(dense.model, study_data(source), 60e6, trained_with=TRAINING)
+TRAINING_RATE = 0.2
+TUNING_RATE = 0.05
+RUNS = [{"dense_epochs": 2, "tuning_epochs": 1, "seed": seed, "arm": arm} for seed in SEEDS for arm in ARMS]
 
 
 def run(source: str, settings: Row) -> Row:
     data = load_data(source)
     arm, seed = settings["arm"], settings["seed"]
-    dense, subnet = shared_start(source, seed)
+    dense_epochs, tuning_epochs = settings["dense_epochs"], settings["tuning_epochs"]
+    name = (data.name, "pruning_controls", dense_epochs, seed)
+    training = Recipe(epochs=dense_epochs, learning_rate=TRAINING_RATE, shift=2)
+    dense = train(ResNet(seed=seed), data, training, seed=seed, resume_file=resume_file(*name))
+
+    # Stored, because a resume state fits only these very weights, and another processor's search can differ.
+    subnet_file = resume_file(*name).with_suffix(".safetensors")
+    if not subnet_file.exists():
+        save_checkpoint(fastnas.prune(dense.model, study_data(source), 60e6, trained_with=training), subnet_file, data)
+    subnet = load_checkpoint(subnet_file, data.name).model
     assert isinstance(subnet, ResNet)
+
+    start: nn.Module
     if arm == "scratch":
-        whole_budget = replace(TRAINING, epochs=TRAINING.epochs + TUNING.epochs)
-        stages = [train(ResNet(**subnet.architecture(), seed=seed), data, whole_budget, seed=seed)]
+        stages = []
+        start = ResNet(**subnet.architecture(), seed=seed)
+        recipe = Recipe(epochs=dense_epochs + tuning_epochs, learning_rate=TRAINING_RATE, shift=2)
     else:
-        stages = [dense, train(dense.model if arm == "dense" else subnet, data, TUNING, seed=seed)]
+        stages = [dense]
+        start = dense.model if arm == "dense" else subnet
+        recipe = Recipe(epochs=tuning_epochs, learning_rate=TUNING_RATE, shift=2)
+    stages.append(train(start, data, recipe, seed=seed, resume_file=resume_file(*name, arm, tuning_epochs)))
     model = stages[-1].model
     return {
         "test_accuracy": measure.accuracy(model, data.test),

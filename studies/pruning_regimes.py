@@ -1,6 +1,6 @@
 """One shot or many rounds? Six claims of Janusz et al. (2025), tested on the shipped checkpoints.
 
-The four regimes on ResNet20 have three seeds, and the side arms two.
+The four regimes on ResNet20 and the criteria under `geometric` have three seeds, and the other comparisons two.
 Every run has the same cap on its retraining, a constant tenth of the original learning rate, and patience, except:
 
 fixed   no patience: every round uses its whole share of the cap
@@ -45,6 +45,9 @@ _SIDE_ARMS: list[Row] = [
     *({"regime": "geometric", "sparsity": 0.9, "stopping": name} for name in ("short", "fixed", "cosine")),
     *({"regime": regime, "sparsity": 0.75, "unit": "channels"} for regime in ("one_shot", "geometric")),
     *({"regime": regime, "sparsity": 0.9, "model": "transformer"} for regime in regimes.REGIMES),
+]
+_MAIN_ARMS += [
+    {"regime": "geometric", "sparsity": p, "criterion": name} for p in (0.97, 0.7) for name in ("taylor", "obd")
 ]
 _ARMS_BY_SEED = {0: _MAIN_ARMS + _SIDE_ARMS, 1: _MAIN_ARMS + _SIDE_ARMS, 2: _MAIN_ARMS}
 RUNS = [_USUAL | arm | {"cap_epochs": CAP_EPOCHS, "seed": seed} for seed, arms in _ARMS_BY_SEED.items() for arm in arms]

@@ -19,16 +19,16 @@ difference, and their times cannot be compared. Lesson 11 has the table.
 """
 
 from dataclasses import replace
-from functools import lru_cache
 
 import torch
 from torch import nn
 
-from course_utils import Recipe, measure, train
+from course_utils import Recipe, load_checkpoint, measure, save_checkpoint, train
 from course_utils.compression import criteria, sparse_training, sparsity
+from course_utils.data import ImageData
 from course_utils.models import ResNet
 from course_utils.training import TrainingResult
-from studies.common import Row, run_list, study_data
+from studies.common import Row, resume_file, run_list, study_data
 
 SEEDS = (0, 1, 2)
 FROM_DENSE = ("dense", "ticket", "rewound", "fresh")
@@ -37,38 +37,61 @@ RUNS = [
     for seed in SEEDS
     for arm in (*FROM_DENSE, "random", "snip", "gradual", "after")
 ]
+CHECK_EVERY = 3  # epochs
 
 
-@lru_cache(maxsize=1)
-def dense_run(source: str, recipe: Recipe, seed: int) -> tuple[TrainingResult, nn.Module, Recipe]:
-    return sparse_training.train_with_snapshot(ResNet(seed=seed), study_data(source), recipe, seed=seed)
+def train_dense(data: ImageData, recipe: Recipe, seed: int) -> tuple[TrainingResult, nn.Module]:
+    """Train the dense network. Also return it as it was when the warm-up ended."""
+    state_file = resume_file(data.name, "when_to_prune", recipe.epochs, seed)
+    early_file = state_file.with_suffix(".safetensors")
+    warmup_steps = round(recipe.warmup * recipe.steps(len(data.train)))
+
+    def save_early_weights(model: nn.Module, step: int) -> None:
+        if step == warmup_steps:
+            save_checkpoint(model, early_file, data)
+
+    dense = train(ResNet(seed=seed), data, recipe, seed=seed, after_step=save_early_weights, resume_file=state_file)
+    return dense, load_checkpoint(early_file, data.name).model
 
 
 def trainings(source: str, settings: Row) -> list[TrainingResult]:
-    data, arm, target, seed = study_data(source), settings["arm"], settings["sparsity"], settings["seed"]
-    recipe = Recipe(
-        epochs=settings["epochs"], learning_rate=0.1, batch_size=64, shift=2, check_every=settings["epochs"]
-    )
+    """Return the trainings that one run needs, in order."""
+    data = study_data(source)
+    arm, target, epochs, seed = settings["arm"], settings["sparsity"], settings["epochs"], settings["seed"]
+    recipe = Recipe(epochs=epochs, learning_rate=0.1, batch_size=64, shift=2, check_every=CHECK_EVERY)
     start: nn.Module = ResNet(seed=seed)
     if arm == "gradual":
         return [sparse_training.prune_gradually(start, data, target, recipe, seed=seed)]
     if arm in ("random", "snip"):
         torch.manual_seed(seed)
-        earlier, scores = [], getattr(criteria, arm)(start, data.train.head(1024).batches(128))
+        earlier = []
+        scores = getattr(criteria, arm)(start, data.train.head(1024).batches(128))
     elif arm == "after":
-        earlier = [train(start, data, replace(recipe, epochs=0.75 * recipe.epochs), seed=seed)]
-        start, recipe = earlier[0].model, replace(recipe, epochs=0.25 * recipe.epochs, learning_rate=0.05)
+        earlier = [train(start, data, replace(recipe, epochs=0.75 * epochs), seed=seed)]
+        start = earlier[0].model
+        recipe = replace(recipe, epochs=0.25 * epochs, learning_rate=0.05)
         scores = criteria.magnitude(start)
     else:
-        dense, early, rest_of_recipe = dense_run(source, recipe, seed)
+        dense, early = train_dense(data, recipe, seed)
         if arm == "dense":
             return [dense]
-        earlier, scores = [dense], criteria.magnitude(dense.model)
+        earlier = [dense]
+        scores = criteria.magnitude(dense.model)
         if arm == "rewound":
-            start, recipe = early, rest_of_recipe
+            start = early
+            recipe = replace(recipe, epochs=epochs * (1 - recipe.warmup), warmup=0)
         elif arm == "fresh":
             start = ResNet(seed=seed + 1000)
-    return [*earlier, sparse_training.train_masked(start, sparsity.select(scores, target), data, recipe, seed=seed)]
+    masks = sparsity.select(scores, target)
+    sparse = train(
+        sparsity.apply_masks(start, masks),
+        data,
+        recipe,
+        seed=seed,
+        after_step=sparsity.keep_pruned(start, masks),
+        resume_file=resume_file(data.name, "when_to_prune", epochs, seed, arm, target),
+    )
+    return [*earlier, sparse]
 
 
 def run(source: str, settings: Row) -> Row:
