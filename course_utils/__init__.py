@@ -3,33 +3,33 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from course_utils._system import CourseError
 from course_utils.recipes import Recipe
+from shrinker.core import CourseError
 
 if TYPE_CHECKING:
-    from course_utils._system.runtime import OnnxModel
-    from course_utils.engine.pipeline import compress
-    from course_utils.engine.shrinking.command import shrink
     from course_utils.lesson.scoreboard import score_files, score_models
     from course_utils.lesson.start import show_source, start_language_lesson, start_lesson
-    from course_utils.lesson.tables import Table
+    from course_utils.run.pipeline import compress
+    from course_utils.shrinking import shrink
     from course_utils.storage.checkpoints import load_checkpoint, save_checkpoint
     from course_utils.storage.export import export_onnx
     from course_utils.storage.results import load_results
     from course_utils.training import train
+    from shrinker.core.tables import Table
+    from shrinker.runtimes.onnx.session import OnnxModel
 
 # Loaded on first use, so that `--help` answers at once and `doctor` runs even when PyTorch is broken.
 _LAZY = {
-    "_system.runtime": ["OnnxModel"],
-    "engine.pipeline": ["compress"],
-    "engine.shrinking.command": ["shrink"],
-    "lesson.scoreboard": ["score_files", "score_models"],
-    "lesson.start": ["show_source", "start_language_lesson", "start_lesson"],
-    "lesson.tables": ["Table"],
-    "storage.checkpoints": ["load_checkpoint", "save_checkpoint"],
-    "storage.export": ["export_onnx"],
-    "storage.results": ["load_results"],
-    "training": ["train"],
+    "shrinker.runtimes.onnx.session": ["OnnxModel"],
+    "course_utils.run.pipeline": ["compress"],
+    "course_utils.shrinking": ["shrink"],
+    "course_utils.lesson.scoreboard": ["score_files", "score_models"],
+    "course_utils.lesson.start": ["show_source", "start_language_lesson", "start_lesson"],
+    "shrinker.core.tables": ["Table"],
+    "course_utils.storage.checkpoints": ["load_checkpoint", "save_checkpoint"],
+    "course_utils.storage.export": ["export_onnx"],
+    "course_utils.storage.results": ["load_results"],
+    "course_utils.training": ["train"],
 }
 __all__ = ["CourseError", "Recipe"]
 __all__ += [name for names in _LAZY.values() for name in names]
@@ -38,7 +38,7 @@ __all__ += [name for names in _LAZY.values() for name in names]
 def __getattr__(name: str) -> Any:
     for module, names in _LAZY.items():
         if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+            return getattr(importlib.import_module(module), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -1,5 +1,82 @@
-"""The public names of `lesson/comparisons.py`."""
+"""Reading a study's rows: picking an arm, and telling a real gap from the spread between seeds."""
 
-from course_utils.lesson.comparisons import Gap, gap, per_seed, summary
+import math
+import statistics
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-__all__ = ["Gap", "gap", "per_seed", "summary"]
+from scipy import stats
+
+from shrinker.core import CourseError
+from shrinker.core.tables import Table
+
+
+class _Arm(list[Any]):
+    """Figures that remember their seeds, so that `gap` can pair them."""
+
+    seeds: Sequence[int] = ()
+
+
+def per_seed(rows: Iterable[Mapping[str, Any]], figure: str = "test_accuracy", **settings: Any) -> list[Any]:
+    """The `figure` of the runs that have these `settings`, in the order of their seeds."""
+    chosen = [row for row in rows if all(row["settings"].get(name) == value for name, value in settings.items())]
+    seeds = [row["settings"]["seed"] for row in chosen]
+    if not chosen or len(set(seeds)) < len(seeds):
+        cause = "Several runs with one seed have" if chosen else "No run has"
+        raise CourseError(f'{cause} the settings {settings}.\nLook at a row\'s "settings", and name one arm by them.')
+    arm = _Arm(row[figure] for row in sorted(chosen, key=lambda row: row["settings"]["seed"]))
+    arm.seeds = sorted(seeds)
+    return arm
+
+
+@dataclass(frozen=True)
+class Gap:
+    """A difference of means, and the half-width of its 95% interval. One seed gives an infinite margin."""
+
+    mean: float
+    margin: float
+
+    def verdict(self, within: float | None = None) -> str:
+        """On the claim that the gap is above zero, or that it is `within` so much of zero."""
+        low, high = self.mean - self.margin, self.mean + self.margin
+        if within is None:
+            held, failed = low > 0, high < 0
+        else:
+            held, failed = -within < low and high < within, low > within or high < -within
+        return "held here" if held else "did not hold" if failed else "too close to call"
+
+    def __str__(self) -> str:
+        return f"{self.mean:+.2f} ± {self.margin:.2f}" if math.isfinite(self.margin) else f"{self.mean:+.2f} (one seed)"
+
+
+def gap(first: Sequence[float], second: Sequence[float]) -> Gap:
+    """How far the mean of `first` lies above that of `second`.
+
+    Two arms from `per_seed` that have the same seeds get the paired t-test's interval. Any others get Welch's.
+    """
+    difference = statistics.fmean(first) - statistics.fmean(second)
+    if min(len(first), len(second)) < 2:
+        return Gap(difference, math.inf)
+    if len(set(first)) == len(set(second)) == 1:
+        return Gap(difference, 0.0)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Precision loss occurred")  # an arm whose seeds all agree
+        is_paired = isinstance(first, _Arm) and isinstance(second, _Arm) and first.seeds == second.seeds
+        test = stats.ttest_rel(first, second) if is_paired else stats.ttest_ind(first, second, equal_var=False)
+        interval = test.confidence_interval()
+    margin = float(interval.high - interval.low) / 2
+    return Gap(difference, margin if math.isfinite(margin) else 0.0)  # every seed gave the same difference
+
+
+def summary(
+    caption: str, arms: Mapping[str, Sequence[float]], more: Mapping[str, Sequence[object]] | None = None
+) -> Table:
+    """Each arm's mean test accuracy and its range. `more` adds columns, each with one cell for each arm."""
+    more = more or {}
+    rows = [
+        (name, len(each), f"{statistics.fmean(each):.2f}%", f"{min(each):.2f} to {max(each):.2f}", *cells)
+        for (name, each), *cells in zip(arms.items(), *more.values(), strict=True)
+    ]
+    return Table(caption, ["arm", "seeds", "mean test accuracy", "range over seeds", *more], rows)

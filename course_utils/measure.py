@@ -5,7 +5,6 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,13 +15,14 @@ from torch.nn import functional as F
 from torch.nn.modules.conv import _ConvNd
 from torch.overrides import TorchFunctionMode
 
-from course_utils._system import CourseError
-from course_utils._system.devices import device_of, repeatable_cudnn, views_may_copy, wait_for_gpu
-from course_utils._system.hooks import watching
-from course_utils._system.runtime import OnnxModel
 from course_utils.data.protocol import Examples
-from course_utils.layers.number_formats import Packed
 from course_utils.layers.quantized import QuantizedWeights
+from shrinker.core import CourseError
+from shrinker.core.devices import device_of, wait_for_gpu
+from shrinker.core.hooks import watching
+from shrinker.core.modules import evaluating, weighted_layers
+from shrinker.layers.number_formats import Packed
+from shrinker.runtimes.onnx.session import OnnxModel
 
 __all__ = [
     "Latency",
@@ -40,19 +40,6 @@ __all__ = [
 ]
 
 IMAGE_SHAPE = (3, 32, 32)
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode without gradients. Afterwards every layer is back in its own mode."""
-    modes = {layer: layer.training for layer in model.modules()}
-    model.eval()
-    try:
-        with torch.no_grad(), repeatable_cudnn(), views_may_copy():
-            yield
-    finally:
-        for layer, mode in modes.items():
-            layer.training = mode
 
 
 def batch_logits(model: nn.Module, split: Examples) -> Iterator[Tensor]:
@@ -86,11 +73,6 @@ def accuracy_interval(percent: float, images: int) -> tuple[float, float]:
 def cross_entropy(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:
     """The mean over a batch of images, or over every token of a batch of windows."""
     return F.cross_entropy(logits.flatten(0, -2), labels.flatten(), label_smoothing=label_smoothing)
-
-
-def weighted_layers(model: nn.Module) -> dict[str, nn.Conv2d | nn.Linear]:
-    """The convolutions and linear layers by name: the layers that compression works on."""
-    return {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Conv2d | nn.Linear)}
 
 
 def count_parameters(model: nn.Module) -> int:

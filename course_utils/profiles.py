@@ -4,9 +4,9 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from course_utils._system import CourseError
 from course_utils._system.settings import checked_seed, data_source, home_folder
 from course_utils.recipes import Recipe
+from shrinker.core import CourseError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
 
-from course_utils._system import CourseError
+from shrinker.core import CourseError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,17 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from course_utils._system import CourseError, progress_bar, user_path
-from course_utils._system.devices import default_device, half_precision, repeatable_cudnn, seeded, views_may_copy
-from course_utils._system.errors import cause_of, raise_if_out_of_resources
 from course_utils._system.settings import checked_seed
-from course_utils.data.augmentation import scaled_down
 from course_utils.data.protocol import Data, Examples
-from course_utils.measure import accuracy, cross_entropy, evaluating
+from course_utils.measure import accuracy, cross_entropy
 from course_utils.muon import Muon
 from course_utils.recipes import Recipe
 from course_utils.schedulers import warmup_cosine
 from course_utils.storage.training_state import Check, TrainingState, fingerprint
+from shrinker.core import CourseError, progress_bar, user_path
+from shrinker.core.devices import default_device, half_precision, repeatable_cudnn, seeded, views_may_copy
+from shrinker.core.errors import cause_of, raise_if_out_of_resources
+from shrinker.core.modules import evaluating
+from shrinker.loading.images.augmentation import scaled_down
 
 Loss = Callable[[nn.Module, Tensor, Tensor], Tensor]
 AfterStep = Callable[[nn.Module, int], None]

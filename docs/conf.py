@@ -10,11 +10,11 @@ from docutils import nodes
 from sphinx.search import SearchEnglish
 from sphinx.util.logging import getLogger
 
+from course_kit.browser import libraries
 from course_utils import CourseError, export_onnx, load_checkpoint
-from course_utils.cli.browser import libraries
-from course_utils.data._readers.image_files import CENTRAL_SQUARE
-from course_utils.engine.report_files import TRIAL
-from course_utils.engine.trial import trial_html
+from shrinker.folders.file_names import TRY_PAGE
+from shrinker.loading.images.image_files import CENTRAL_SQUARE
+from shrinker.tasks.classification.try_page import try_page_html
 
 project = html_title = "Neural-network compression, measured"
 root_doc = "index"
@@ -70,8 +70,8 @@ def build_trial(app: Any) -> None:
     for name, file in files.items():
         stored = load_checkpoint(name, "cifar10")
         export_onnx(stored.model, folder / file, classes=stored.classes)
-    page = trial_html(files, stored.classes, stored.image_shape, CENTRAL_SQUARE)
-    (folder / TRIAL).write_text(page, encoding="utf-8")
+    page = try_page_html(files, stored.classes, stored.image_shape, CENTRAL_SQUARE)
+    (folder / TRY_PAGE).write_text(page, encoding="utf-8")
 
 
 def setup(app: Any) -> None:

@@ -16,14 +16,14 @@ import torch
 from joblib import Parallel, delayed, parallel_config
 
 from course_utils import CourseError, load_results
-from course_utils._system.allocator import keep_freed_memory
-from course_utils._system.devices import default_device
-from course_utils._system.environment import hardware, pip_command, versions
-from course_utils._system.files import user_path, write_atomically
 from course_utils._system.settings import BUNDLED, data_source, home_folder, located
 from course_utils.data import ImageData, load_data
 from course_utils.profiles import PROFILES
 from course_utils.storage.results import FORMAT, RESULTS_FOLDER
+from shrinker.core.allocator import keep_freed_memory
+from shrinker.core.devices import default_device
+from shrinker.core.environment import hardware, pip_command, versions
+from shrinker.core.files import user_path, write_atomically
 
 Row = dict[str, Any]
 

@@ -12,7 +12,6 @@ from functools import cache
 from pathlib import Path
 
 from course_utils import OnnxModel, load_checkpoint, load_results, measure
-from course_utils._system.files import write_atomically
 from course_utils._system.settings import BUNDLED
 from course_utils.compression.quantization import to_int8
 from course_utils.data import load_data
@@ -20,6 +19,7 @@ from course_utils.lesson.scoreboard import Score, Scoreboard
 from course_utils.plots.charts import scores_png
 from course_utils.storage.export import onnx_bytes
 from course_utils.storage.results import RESULTS_FOLDER
+from shrinker.core.files import write_atomically
 from studies.common import Row, fill_in, run_study
 
 MODELS = ("baseline", "baseline in int8", "pruned", "distilled", "compact", "tiny")

@@ -29,11 +29,11 @@ import torch
 from torch import Tensor
 
 from course_utils import language
-from course_utils._system.devices import device_of
-from course_utils._system.hooks import watching
-from course_utils.language.llama.calibration import READERS
-from course_utils.language.model import LanguageModel
-from course_utils.language.text import TextData, split_text
+from shrinker.core.devices import device_of
+from shrinker.core.hooks import watching
+from shrinker.loading.language.model import LanguageModel
+from shrinker.loading.language.text import TextData, split_text
+from shrinker.passes.rounding.calibration import READERS
 from studies.common import Row
 from studies.language_rounding import PYTHON, WIKITEXT, lesson, spaced
 from studies.text import original, run_text_list

@@ -6,10 +6,10 @@ A shortcut is the solution with a few edits. Seeds 0 and 1 are judged as in the 
 import os
 import time
 
+from course_kit.labs import load_lab
+from course_kit.labs.judging import judge_target
+from course_kit.labs.lab import Edit
 from course_utils import start_language_lesson, start_lesson
-from course_utils.exercises.labs import load_lab
-from course_utils.exercises.labs.judging import judge_target
-from course_utils.exercises.labs.lab import Edit
 from studies.common import Row, run_list
 
 _RECALIBRATE = "torch.optim.swa_utils.update_bn(images.split(32), pruned := prune_blocks(model, widths, images))"

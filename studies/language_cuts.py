@@ -26,10 +26,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from course_kit.exercises.pruning_language_models import refit_columns
 from course_utils import language, measure
-from course_utils._system.devices import device_of, seeded
-from course_utils.exercises.pruning_language_models import refit_columns
-from course_utils.language.text import TextSplit
+from shrinker.core.devices import device_of, seeded
+from shrinker.loading.language.text import TextSplit
 from studies.common import Row
 from studies.text import original, run_text_list
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 
-from course_utils.language.model import SMOLLM2, import_transformers
-from course_utils.language.text import _python_reference
+from shrinker.loading.language.model import SMOLLM2, import_transformers
+from shrinker.loading.language.text import _python_reference
 from studies.common import Row, fill_in, plain_errors, study_parser, work_folder
 from studies.shrinking.commands import run_command
 

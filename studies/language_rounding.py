@@ -22,15 +22,15 @@ import nbformat
 import torch
 from torch import Tensor
 
+from course_kit.cli.lessons import NOTEBOOKS
+from course_kit.exercises.calibrated_rounding import fast_hadamard
 from course_utils import language
-from course_utils._system.allocator import keep_freed_memory
-from course_utils._system.devices import device_of
-from course_utils._system.hooks import watching
-from course_utils.cli.lessons import NOTEBOOKS
-from course_utils.exercises.calibrated_rounding import fast_hadamard
-from course_utils.language.llama.calibration import READERS
-from course_utils.language.model import LanguageModel
-from course_utils.language.text import TextData, TextSplit
+from shrinker.core.allocator import keep_freed_memory
+from shrinker.core.devices import device_of
+from shrinker.core.hooks import watching
+from shrinker.loading.language.model import LanguageModel
+from shrinker.loading.language.text import TextData, TextSplit
+from shrinker.passes.rounding.calibration import READERS
 from studies.common import Row
 from studies.text import original, run_text_list
 

@@ -16,9 +16,9 @@ import nbformat
 from nbclient import NotebookClient
 from PIL import Image
 
-from course_utils._system.files import write_atomically
 from course_utils._system.settings import data_source
 from course_utils.data.sources import verified_source
+from shrinker.core.files import write_atomically
 
 IMAGES_TAG = "data-set-images"  # the data's pictures are not ours to republish
 LARGE_PICTURE = 200_000  # characters

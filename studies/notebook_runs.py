@@ -22,8 +22,8 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
+from course_kit.cli.lessons import NOTEBOOKS, copy_lessons, notebooks_in
 from course_utils._system.settings import BUNDLED
-from course_utils.cli.lessons import NOTEBOOKS, copy_lessons, notebooks_in
 from course_utils.data.sources import verified_source
 from studies.common import Row, fill_in, image_options, list_parser, matching, workers
 

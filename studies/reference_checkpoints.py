@@ -20,10 +20,10 @@ from course_utils import Recipe, load_checkpoint, measure, save_checkpoint
 from course_utils.compression import blocks
 from course_utils.compression.model_optimizer import require_model_optimizer
 from course_utils.data import load_data
-from course_utils.engine.steps import Engine, Job, Made, Step
-from course_utils.engine.techniques import distilled, quantized, searched, trained
 from course_utils.models import ResNet, VisionTransformer
 from course_utils.profiles import PROFILES
+from course_utils.run.steps import Engine, Job, Made, Step
+from course_utils.run.techniques import distilled, quantized, searched, trained
 from course_utils.storage.checkpoints import REFERENCE_FOLDER, SUFFIX
 from studies.common import Row, provenance, run_study, work_folder
 

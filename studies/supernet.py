@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from course_kit.labs.architecture_search.space import SPACE
 from course_utils import Recipe, load_checkpoint, measure, save_checkpoint, train
-from course_utils._system.allocator import keep_freed_memory
-from course_utils.compression.batchnorm import calibration_batches, recalibrate
+from course_utils.compression.batchnorm import calibration_batches
 from course_utils.data import load_data
-from course_utils.exercises.labs.architecture_search.space import SPACE
 from course_utils.storage.checkpoints import REFERENCE_FOLDER, SUFFIX
+from shrinker.core.allocator import keep_freed_memory
+from shrinker.passes.batchnorm import recalibrate
 from studies.common import provenance, run_study
 from studies.tiny.shapes import narrowed
 

@@ -17,11 +17,11 @@ from functools import partial
 from pathlib import Path
 
 from course_utils import Recipe, measure, train
-from course_utils._system.allocator import keep_freed_memory
 from course_utils.data import load_data
 from course_utils.models import ResNet
 from course_utils.profiles import PROFILES
 from course_utils.storage.results import RESULTS_FOLDER
+from shrinker.core.allocator import keep_freed_memory
 from studies.common import Row, fill_in, require_cpu, run_study
 
 TARGET = 77.08

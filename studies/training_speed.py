@@ -20,14 +20,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from course_utils import Recipe, measure, train
-from course_utils._system.allocator import keep_freed_memory
-from course_utils._system.devices import half_precision
-from course_utils._system.hooks import watching
 from course_utils.data import ImageData, load_data
 from course_utils.models import ResNet
 from course_utils.profiles import PROFILES
 from course_utils.storage.results import RESULTS_FOLDER
 from course_utils.training import Loss
+from shrinker.core.allocator import keep_freed_memory
+from shrinker.core.devices import half_precision
+from shrinker.core.hooks import watching
 from studies.common import Row, fill_in, require_cpu, run_study
 from studies.peers import colab_loop
 

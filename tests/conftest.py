@@ -7,11 +7,11 @@ import pytest
 import torch
 from hypothesis import settings
 
-from course_utils._system.allocator import keep_freed_memory
-from course_utils.cli.browser import libraries
+from course_kit.browser import libraries
 from course_utils.data import load_data
 from course_utils.data._readers import cifar10_cache
 from course_utils.models import ResNet
+from shrinker.core.allocator import keep_freed_memory
 from tests.helpers import GIVEN_DATA
 from tests.tracing import export_tracing_once, keep_the_exporters_registry
 

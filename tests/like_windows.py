@@ -36,6 +36,6 @@ if __name__ == "__main__":
     sys.stdout.reconfigure(encoding="cp1252", errors="strict")
     # A file that is opened without an encoding would be read as cp1252.
     warnings.filterwarnings("error", category=EncodingWarning, module="course_utils")
-    from course_utils.cli import main
+    from course_kit.cli import main
 
     sys.exit(main(sys.argv[1:]))

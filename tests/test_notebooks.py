@@ -12,9 +12,10 @@ import nbformat
 import pytest
 
 import course_utils
-from course_utils.cli.lessons import NOTEBOOKS, notebooks_in
-from course_utils.exercises import EXERCISES
-from course_utils.exercises.labs import NAMES, load_lab
+import shrinker
+from course_kit.cli.lessons import NOTEBOOKS, notebooks_in
+from course_kit.exercises import EXERCISES
+from course_kit.labs import NAMES, load_lab
 
 PATHS = notebooks_in(NOTEBOOKS)
 LESSONS = [path for path in PATHS if path.parent == NOTEBOOKS]
@@ -80,7 +81,8 @@ def test_a_lab_defines_its_solutions_functions_in_order_with_a_blank_for_each_ta
 
 @pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
 def test_the_source_that_a_lesson_shows_is_todays(path):
-    package = "".join(each.read_text(encoding="utf-8") for each in Path(course_utils.__file__).parent.rglob("*.py"))
+    folders = [Path(package.__file__).parent for package in (course_utils, shrinker)]
+    package = "".join(path.read_text(encoding="utf-8") for folder in folders for path in folder.rglob("*.py"))
     shown = [output.get("data", {}).get("text/markdown", "") for cell in code_cells(path) for output in cell.outputs]
     assert [each for each in shown if each.removeprefix("```python\n").removesuffix("```") not in package] == []
 

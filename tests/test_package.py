@@ -11,23 +11,59 @@ import pytest
 from packaging.requirements import Requirement
 
 import course_utils
-from course_utils._system.environment import pip_command
+from shrinker.core.environment import pip_command
 
 PACKAGE = Path(course_utils.__file__).parent
-ORDER = (
-    "_system recipes schedulers muon profiles models data layers measure storage sparse_storage training "
-    "compression language lesson comparisons plots exercises engine cli __main__"
-)
+ROOT = PACKAGE.parent
+MOST_HELPER_LINES = 6500
+PARTS = {  # from the bottom up
+    "shrinker": "tuning core layers loading passes runtimes folders tasks search report engine api",
+    "course_utils": "_system recipes schedulers muon profiles models data layers measure sparse_storage storage "
+    "training compression language lesson comparisons plots exercises run shrinking __init__ __main__",
+    "course_kit": "exercises labs browser slides grading cli",
+}
 
 
-def test_each_part_imports_only_from_those_before_it():
-    place = ORDER.split().index
-    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
-        owner = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("course_utils"):
-                targets = node.module.split(".")[1:2] or [alias.name for alias in node.names]
-                assert all(place(target) <= place(owner) for target in targets), (path, targets)
+def imported_modules(path):
+    """Those of the three packages, also when they are named in a call of `import_module`."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        names = []
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
+            names = [ast.unparse(node.args[0]).lstrip("f").strip("'")]
+        yield from (name.split(".") for name in names if name.split(".")[0] in PARTS)
+
+
+def test_imports_go_down_from_the_kit_through_the_helper_to_the_compressor():
+    level = list(PARTS).index
+    upward = {
+        path.relative_to(ROOT).as_posix()
+        for package in PARTS
+        for path in (ROOT / package).rglob("*.py")
+        if any(level(module[0]) > level(package) for module in imported_modules(path))
+    }
+    assert upward == {"course_utils/__main__.py", "course_utils/exercises/__init__.py"}
+
+
+@pytest.mark.parametrize("package", ["shrinker", "course_utils"])
+def test_each_part_of_a_package_imports_only_from_those_before_it(package):
+    place = PARTS[package].split().index
+    for path in (ROOT / package).rglob("*.py"):
+        owner = path.relative_to(ROOT / package).parts[0].removesuffix(".py")
+        targets = {module[1] for module in imported_modules(path) if module[0] == package}
+        assert [target for target in targets if place(target) > place(owner)] == [], path
+
+
+def test_the_helper_stays_small():
+    assert sum(len(path.read_bytes().splitlines()) for path in PACKAGE.rglob("*.py")) <= MOST_HELPER_LINES
+
+
+def test_the_compressor_knows_nothing_of_the_course():
+    words = re.compile(r"cifar|resnet20|\bprofiles?\b|\blessons?\b", re.IGNORECASE)
+    assert [path for path in (ROOT / "shrinker").rglob("*.py") if words.search(path.read_text(encoding="utf-8"))] == []
 
 
 def test_importing_loads_no_heavy_library_and_opens_no_connection():
@@ -35,14 +71,10 @@ def test_importing_loads_no_heavy_library_and_opens_no_connection():
 import sys
 sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo") and sys.exit("network"))
 from course_utils import *
-import course_utils.compression, course_utils.exercises, course_utils.plots, course_utils.cli
+import course_utils.compression, course_kit.exercises, course_utils.plots, course_kit.cli
 print(sorted({"modelopt", "transformers"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
-
-
-def test_the_top_of_the_package_stays_small():
-    assert len(list(PACKAGE.glob("*.py"))) <= 10
 
 
 def test_every_name_in_the_reference_has_a_docstring_of_its_own():
@@ -68,5 +100,5 @@ def test_advice_gives_the_bounds_of_the_project_file(package):
 
 
 def test_doctor_loads_without_the_libraries_that_it_checks():
-    program = "import sys; sys.modules.update(torch=None, tqdm=None); import course_utils.cli.doctor; print('loaded')"
+    program = "import sys; sys.modules.update(torch=None, tqdm=None); import course_kit.cli.doctor; print('loaded')"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "loaded"

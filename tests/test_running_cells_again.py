@@ -6,7 +6,7 @@ import sys
 import nbformat
 import pytest
 
-from course_utils.cli.lessons import NOTEBOOKS, copy_lessons, notebooks_in
+from course_kit.cli.lessons import NOTEBOOKS, copy_lessons, notebooks_in
 from tests.cell_analysis import rerun_hazards
 
 

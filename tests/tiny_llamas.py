@@ -7,8 +7,8 @@ import torch
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from course_utils.language.model import LanguageModel
-from course_utils.language.text import _python_reference
+from shrinker.loading.language.model import LanguageModel
+from shrinker.loading.language.text import _python_reference
 
 TEMPLATE = "{% for each in messages %}<s>{{ each['role'] }}: {{ each['content'] }}</s>{% endfor %}"
 _WORDS = (

@@ -5,8 +5,8 @@ import os
 from numbers import Integral
 from pathlib import Path
 
-from course_utils._system.errors import CourseError
-from course_utils._system.files import user_path
+from shrinker.core.errors import CourseError
+from shrinker.core.files import user_path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries notebooks/ and data/ inside the package. A checkout has them beside it.

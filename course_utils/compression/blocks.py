@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from course_utils._system import CourseError
-from course_utils.layers.changes import recorded
 from course_utils.layers.int8 import Int8Network
-from course_utils.layers.low_bit import refuse_rounded
 from course_utils.models import ResNet
+from shrinker.core import CourseError
+from shrinker.layers.changes import recorded
+from shrinker.layers.low_bit import refuse_rounded
 
 __all__ = ["removable", "remove"]
 

@@ -2,7 +2,7 @@
 
 import math
 
-from course_utils._system import CourseError
+from shrinker.core import CourseError
 
 _UNITS = {"k": 1e3, "m": 1e6, "g": 1e9}
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, fx, nn
 
-from course_utils._system import CourseError
-from course_utils.layers.changes import recorded
-from course_utils.layers.low_bit import LowBit, refuse_rounded
+from shrinker.core import CourseError
+from shrinker.layers.changes import recorded
+from shrinker.layers.low_bit import LowBit, refuse_rounded
 
 # Operations that treat each channel alone and keep the channels' order, as layers, functions or tensor methods.
 _CHANNELWISE = {

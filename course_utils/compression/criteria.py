@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from course_utils._system import CourseError
-from course_utils._system.devices import device_of, views_may_copy
-from course_utils._system.hooks import watching
 from course_utils.compression.channels import channel_groups
-from course_utils.layers.low_bit import LowBit, refuse_rounded
-from course_utils.measure import cross_entropy, evaluating, weighted_layers
+from course_utils.measure import cross_entropy, weighted_layers
+from shrinker.core import CourseError
+from shrinker.core.devices import device_of, views_may_copy
+from shrinker.core.hooks import watching
+from shrinker.core.modules import evaluating
+from shrinker.layers.low_bit import LowBit, refuse_rounded
 
 __all__ = ["ablation", "activation", "hessian_diagonal", "magnitude", "obd", "random", "snip", "taylor"]
 

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from course_utils._system import CourseError
-from course_utils._system.devices import default_device
-from course_utils._system.hooks import watching
-from course_utils._system.tensor_files import digest
 from course_utils.data.protocol import Data
 from course_utils.measure import cross_entropy, predict
 from course_utils.recipes import Recipe
 from course_utils.storage.checkpoints import Checkpoint
 from course_utils.training import TrainingResult, train
+from shrinker.core import CourseError
+from shrinker.core.devices import default_device
+from shrinker.core.hooks import watching
+from shrinker.core.tensor_files import digest
 
 __all__ = ["distill", "distillation_loss"]
 

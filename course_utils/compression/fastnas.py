@@ -8,17 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from course_utils._system import CourseError, progress_bar
-from course_utils._system.devices import device_of
-from course_utils.compression.batchnorm import Loader, calibration_batches, recalibrate
+from course_utils.compression.batchnorm import calibration_batches
 from course_utils.compression.budgets import flops_budget, in_millions
 from course_utils.compression.model_optimizer import quietly, require_model_optimizer
-from course_utils.data.splits import ImageData
-from course_utils.layers.changes import recorded
-from course_utils.layers.low_bit import refuse_rounded
 from course_utils.measure import accuracy, count_flops
 from course_utils.models import ResNet
 from course_utils.recipes import Recipe
+from shrinker.core import CourseError, progress_bar
+from shrinker.core.devices import device_of
+from shrinker.layers.changes import recorded
+from shrinker.layers.low_bit import refuse_rounded
+from shrinker.loading.images.splits import ImageData
+from shrinker.passes.batchnorm import Loader, recalibrate
 
 __all__ = ["calibration_batches", "prune", "quietly", "recalibrate", "require_model_optimizer"]
 

@@ -11,12 +11,13 @@ import torch
 from scipy.optimize import LinearConstraint, milp
 from torch import Tensor, nn
 
-from course_utils._system import CourseError, progress_bar
-from course_utils._system.devices import device_of
-from course_utils._system.hooks import watching
 from course_utils.compression.distillation import distillation_loss
-from course_utils.layers.changes import recorded
-from course_utils.layers.low_bit import (
+from shrinker.core import CourseError, progress_bar
+from shrinker.core.devices import device_of
+from shrinker.core.hooks import watching
+from shrinker.core.modules import evaluating
+from shrinker.layers.changes import recorded
+from shrinker.layers.low_bit import (
     LOW_BIT_TYPES,
     InputRounder,
     LowBit,
@@ -26,8 +27,7 @@ from course_utils.layers.low_bit import (
     packed,
     refuse_rounded,
 )
-from course_utils.layers.number_formats import FORMATS, Packed, checked_format, round_to, stored_bytes
-from course_utils.measure import evaluating
+from shrinker.layers.number_formats import FORMATS, Packed, checked_format, round_to, stored_bytes
 
 __all__ = [
     "FORMATS",

@@ -10,14 +10,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from course_utils._system import CourseError
-from course_utils._system.devices import device_of, seeded
-from course_utils._system.hooks import watching
 from course_utils.compression.budgets import flops_budget, in_millions
-from course_utils.layers.changes import recorded
-from course_utils.layers.factored import Factored, Rank
-from course_utils.layers.low_bit import refuse_rounded
-from course_utils.measure import IMAGE_SHAPE, evaluating, layer_macs, weighted_layers
+from course_utils.measure import IMAGE_SHAPE, layer_macs, weighted_layers
+from shrinker.core import CourseError
+from shrinker.core.devices import device_of, seeded
+from shrinker.core.hooks import watching
+from shrinker.core.modules import evaluating
+from shrinker.layers.changes import recorded
+from shrinker.layers.factored import Factored, Rank
+from shrinker.layers.low_bit import refuse_rounded
 
 __all__ = ["choose_ranks", "factor", "factor_layer"]
 

@@ -11,9 +11,9 @@ from warnings import catch_warnings, warn_explicit
 import torch
 from torch import Tensor, nn
 
-from course_utils._system import CourseError
-from course_utils._system.environment import pip_command
-from course_utils._system.notices import hide_known_notices
+from shrinker.core import CourseError
+from shrinker.core.environment import pip_command
+from shrinker.core.notices import hide_known_notices
 
 
 def require_usable_torchprofile() -> None:

@@ -5,24 +5,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from course_utils._system import CourseError
-from course_utils._system.devices import device_of, seeded
-from course_utils._system.hooks import watching
-from course_utils.compression.batchnorm import Loader, images_of
 from course_utils.compression.model_optimizer import without_quantizers
-from course_utils.layers.changes import recorded
 from course_utils.layers.folding import customized, folded
 from course_utils.layers.int8 import Int8Network
-from course_utils.layers.low_bit import refuse_rounded
-from course_utils.layers.quantized import (
-    ACTIVATION_LIMIT,
-    BIAS_LIMIT,
-    SMALLEST_RANGE,
-    WEIGHT_LIMIT,
-    Quantizer,
-    fake_quantize,
-)
-from course_utils.measure import evaluating, weighted_layers
+from course_utils.layers.quantized import Quantizer, fake_quantize
+from course_utils.measure import weighted_layers
+from shrinker.core import CourseError
+from shrinker.core.devices import device_of, seeded
+from shrinker.core.hooks import watching
+from shrinker.core.modules import evaluating
+from shrinker.layers.changes import recorded
+from shrinker.layers.int8_limits import ACTIVATION_LIMIT, BIAS_LIMIT, SMALLEST_RANGE, WEIGHT_LIMIT
+from shrinker.layers.low_bit import refuse_rounded
+from shrinker.passes.batchnorm import Loader, images_of
 
 __all__ = ["fake_quantize", "fold_batchnorm", "layer_inputs", "mse_amax", "to_int8"]
 

@@ -9,8 +9,6 @@ from numbers import Integral, Real
 import numpy as np
 from torch import Tensor, nn
 
-from course_utils._system import CourseError
-from course_utils._system.devices import seeded
 from course_utils._system.settings import checked_seed
 from course_utils.compression.criteria import Criterion, magnitude
 from course_utils.compression.sparsity import (
@@ -26,6 +24,8 @@ from course_utils.measure import weighted_layers
 from course_utils.recipes import Recipe
 from course_utils.storage.training_state import Check
 from course_utils.training import train
+from shrinker.core import CourseError
+from shrinker.core.devices import seeded
 
 __all__ = ["REGIMES", "PruningResult", "prune", "schedule"]
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from torch import nn
 
-from course_utils._system import CourseError
 from course_utils.compression.criteria import magnitude
 from course_utils.compression.sparsity import ByLayer, apply_masks, keep_pruned, select
-from course_utils.data.splits import ImageData
 from course_utils.recipes import Recipe
 from course_utils.training import TrainingResult, train
+from shrinker.core import CourseError
+from shrinker.loading.images.splits import ImageData
 
 __all__ = ["cubic_sparsity", "prune_gradually", "train_masked", "train_with_snapshot"]
 

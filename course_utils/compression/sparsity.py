@@ -12,11 +12,11 @@ from numbers import Real
 import torch
 from torch import Tensor, nn
 
-from course_utils._system import CourseError
 from course_utils.compression.channels import channel_groups, per_channel, remove_channels
-from course_utils.layers.low_bit import LowBit, Rounded, as_rows
 from course_utils.measure import weighted_layers
 from course_utils.training import AfterStep
+from shrinker.core import CourseError
+from shrinker.layers.low_bit import LowBit, Rounded, as_rows
 
 __all__ = ["apply_masks", "keep_pruned", "per_channel", "remove_channels", "select", "sparsity_of"]
 

@@ -1,8 +1,7 @@
 """Data sets, and the batches drawn from them."""
 
-from course_utils.data._readers.loaders import from_loaders
-from course_utils.data.augmentation import augment
-from course_utils.data.sources import load_data
-from course_utils.data.splits import ImageData, Split
+from course_utils.data.sources import from_loaders, load_data
+from shrinker.loading.images.augmentation import augment
+from shrinker.loading.images.splits import ImageData, Split
 
 __all__ = ["ImageData", "Split", "augment", "from_loaders", "load_data"]

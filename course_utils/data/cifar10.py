@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from course_utils._system import CourseError
 from course_utils._system.settings import CIFAR10
 from course_utils.data._readers.cifar10_files import Records, read_records
-from course_utils.data.splits import ImageData, Split
+from shrinker.core import CourseError
+from shrinker.loading.images.splits import ImageData, Split
 
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 VALIDATION_PER_CLASS = 500

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from course_utils._system.settings import SHAPES
-from course_utils.data.splits import ImageData, Split
+from shrinker.loading.images.splits import ImageData, Split
 
 Field = NDArray[np.floating[Any]]
 

@@ -1,18 +1,23 @@
 """From the setting `data` to a data set."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from course_utils._system import CourseError, user_path
-from course_utils._system.errors import raise_if_out_of_resources
-from course_utils._system.settings import AUTO, CIFAR10, DATA_NAMES, SHAPES, data_source, home_folder, located
+from torch import Tensor
+
+from course_utils._system.settings import AUTO, BUILT_IN, CIFAR10, DATA_NAMES, SHAPES, data_source, home_folder, located
 from course_utils.data._readers.cifar10_cache import cache_folder, cached_cifar10
 from course_utils.data._readers.cifar10_files import holds_cifar10_files
-from course_utils.data._readers.own_images import read_folder
 from course_utils.data.cifar10 import read_cifar10
 from course_utils.data.shapes import draw_shapes
-from course_utils.data.splits import ImageData
+from shrinker.core import CourseError, user_path
+from shrinker.core.errors import raise_if_out_of_resources
+from shrinker.folders.job_folder import require_usable
+from shrinker.loading.images.loaders import read_loaders
+from shrinker.loading.images.own_images import read_folder
+from shrinker.loading.images.splits import ImageData
 
 
 def load_data(
@@ -30,7 +35,7 @@ def load_data(
     """
     source = data_source(source)
     if is_own_folder(source):
-        return read_folder(user_path(source), image_size, classes).subset(*images)
+        return as_own(read_folder(user_path(source), image_size, classes)).subset(*images)
     if image_size not in (None, 32) or classes is not None:
         raise CourseError(
             f"The size and classes of the data `{source}` are fixed.\n"
@@ -51,6 +56,35 @@ def load_data(
         print(rule, notice, error, rule, sep="\n", file=sys.stderr)
         return draw_shapes(*images)
     return cifar10.subset(*images)
+
+
+def from_loaders(
+    train: Iterable[Sequence[Tensor]],
+    validation: Iterable[Sequence[Tensor]] | None = None,
+    test: Iterable[Sequence[Tensor]] | None = None,
+    *,
+    classes: Sequence[str] | None = None,
+    mean: Sequence[float] = (0, 0, 0),
+    std: Sequence[float] = (1, 1, 1),
+    name: str = "own images",
+) -> ImageData:
+    """Return a data set from loaders of (images, labels). Each is read once, so leave random augmentation out of them.
+
+    If they normalise, give their `mean` and `std`. The course undoes it here, and does it again inside the model.
+    """
+    return as_own(read_loaders(train, validation, test, classes=classes, mean=mean, std=std, name=name))
+
+
+def as_own(data: ImageData) -> ImageData:
+    """Return the user's data under a name that no built-in data set has, since checkpoints go by that name."""
+    return replace(data, name=f"own {data.name}") if data.name in BUILT_IN else data
+
+
+def require_results_folder(home: Path, out: str | Path | None, source: str | None) -> None:
+    """Refuse a place for a command's results that cannot be written, or that lies among the user's data."""
+    folder = None if source is None or source in DATA_NAMES else user_path(source)
+    is_own = folder is not None and folder.is_dir() and not holds_cifar10_files(folder)
+    require_usable(home / "runs" if out is None else user_path(out), folder if is_own else None)
 
 
 def is_own_folder(source: str) -> bool:

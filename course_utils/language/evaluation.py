@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from course_utils._system import CourseError
-from course_utils._system.devices import device_of
-from course_utils.language.text import TextSplit
-from course_utils.measure import batch_logits, evaluating
+from course_utils.measure import batch_logits
+from shrinker.core import CourseError
+from shrinker.core.devices import device_of
+from shrinker.core.modules import evaluating
+from shrinker.loading.language.text import TextSplit
 
 
 def window_losses(model: nn.Module, split: TextSplit) -> Tensor:

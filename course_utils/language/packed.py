@@ -5,14 +5,15 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from course_utils._system import CourseError, user_path
-from course_utils._system.devices import default_device, seeded
-from course_utils._system.tensor_files import read_tensors, write_tensors
-from course_utils.language.model import LanguageModel, import_transformers
-from course_utils.layers import low_bit
-from course_utils.layers.changes import record_of, replayed
 from course_utils.measure import distinct_tensors
+from course_utils.storage.checkpoints import NETWORK_CHANGES
 from course_utils.storage.migrations import language_model_fields
+from shrinker.core import CourseError, user_path
+from shrinker.core.devices import default_device, seeded
+from shrinker.core.tensor_files import read_tensors, write_tensors
+from shrinker.layers import low_bit
+from shrinker.layers.changes import record_of, replayed
+from shrinker.loading.language.model import LanguageModel, import_transformers
 
 KIND = "language model"
 FORMAT = 2
@@ -39,7 +40,7 @@ def load_packed(path: str | Path) -> LanguageModel:
                 config, dtype=torch.float32, trust_remote_code=False
             )
         original = {"family": LanguageModel.FAMILY, "config": fields["config"]}
-        model = replayed(LanguageModel(network), original, language_model_fields(fields)["changes"])
+        model = replayed(LanguageModel(network), original, language_model_fields(fields)["changes"], NETWORK_CHANGES)
         wanted: dict[str, Tensor] = distinct_tensors(model)
         if {name: each.shape for name, each in wanted.items()} != {name: each.shape for name, each in tensors.items()}:
             raise ValueError("its tensors do not fit its architecture")

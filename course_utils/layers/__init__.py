@@ -1,1 +1,1 @@
-"""The layers that techniques put into a network, and the record of where they put them."""
+"""The layers of an int8 network that can be trained and exported."""

@@ -9,8 +9,8 @@ from torch import fx, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 from torch.nn.utils.parametrize import is_parametrized
 
-from course_utils._system import CourseError
-from course_utils._system.errors import raise_if_out_of_resources
+from shrinker.core import CourseError
+from shrinker.core.errors import raise_if_out_of_resources
 
 
 class _Tracer(fx.Tracer):

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
-from course_utils._system import CourseError
 from course_utils.layers.folding import folded, layer_at, trace
-from course_utils.layers.low_bit import refuse_rounded
 from course_utils.layers.quantized import QuantizedConv2d, QuantizedLinear, QuantizedWeights, Quantizer
+from shrinker.core import CourseError
+from shrinker.layers.low_bit import refuse_rounded
 
 
 class Int8Network(nn.Module):

@@ -13,14 +13,14 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch import nn
 
-from course_utils._system import CourseError, user_path, writable_folder
-from course_utils._system.errors import raise_if_out_of_resources, resource_failures_explained
-from course_utils._system.hub import hub_file
 from course_utils._system.settings import SHAPES, prepared
 from course_utils.data._readers.download import from_address
 from course_utils.data.shapes import draw_shapes
 from course_utils.storage.checkpoints import load_checkpoint
-from course_utils.storage.factories import build
+from shrinker.core import CourseError, user_path, writable_folder
+from shrinker.core.errors import raise_if_out_of_resources, resource_failures_explained
+from shrinker.loading.classifiers.factories import build
+from shrinker.loading.hub import hub_file
 
 FLOWERS = "https://storage.googleapis.com/download.tensorflow.org/example_images/flower_photos.tgz"
 WEIGHTS = "timm/resnet18.a1_in1k"

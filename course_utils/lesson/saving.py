@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import nn
 
-from course_utils._system import CourseError, write_atomically
-from course_utils._system.files import drafted
-from course_utils._system.tensor_files import read_tensors
 from course_utils.data import ImageData
 from course_utils.recipes import Recipe
 from course_utils.storage.checkpoints import FORMAT, KIND, save_checkpoint
+from shrinker.core import CourseError, write_atomically
+from shrinker.core.files import drafted
+from shrinker.core.tensor_files import read_tensors
 
 
 def save_keeping_earlier(

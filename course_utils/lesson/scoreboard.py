@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from course_utils import measure
-from course_utils._system import CourseError
-from course_utils._system.environment import processor
-from course_utils._system.runtime import OnnxModel
-from course_utils.data.splits import ImageData
-from course_utils.lesson.tables import Table
+from shrinker.core import CourseError
+from shrinker.core.environment import processor
+from shrinker.core.tables import Table
+from shrinker.loading.images.splits import ImageData
+from shrinker.runtimes.onnx.session import OnnxModel
 
 LESSON_BATCH = 64  # at batch 1, PyTorch's own overhead hides most of a small model's arithmetic
 

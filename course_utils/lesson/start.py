@@ -9,23 +9,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from course_utils._system import CourseError, writable_folder
-from course_utils._system.allocator import keep_freed_memory
-from course_utils._system.devices import default_device, unused_gpu
-from course_utils._system.notices import hide_known_notices
 from course_utils._system.settings import SHAPES
 from course_utils.compression.model_optimizer import spare_the_cuda_compiler
 from course_utils.data import ImageData, load_data
 from course_utils.data.sources import require_built_in
-from course_utils.language.model import TINY, LanguageModel, load_language_model
-from course_utils.language.reading import read_text
-from course_utils.language.text import TextData, load_text
 from course_utils.lesson.example_job import ExampleJob, example_job
 from course_utils.lesson.random_draws import repeat_random_draws
 from course_utils.lesson.saving import save_keeping_earlier
 from course_utils.profiles import Profile, Settings, read_settings
 from course_utils.recipes import Recipe
 from course_utils.storage.checkpoints import SUFFIX, Checkpoint, load_checkpoint
+from shrinker.core import CourseError, writable_folder
+from shrinker.core.allocator import keep_freed_memory
+from shrinker.core.devices import default_device, unused_gpu
+from shrinker.core.notices import hide_known_notices
+from shrinker.loading.language.model import TINY, LanguageModel, load_language_model
+from shrinker.loading.language.reading import read_text
+from shrinker.loading.language.text import TextData, load_text
 
 _MADE_IN = {"baseline": "01", "subnet": "02", "pruned": "03"}
 _CURVE_POINTS = 6

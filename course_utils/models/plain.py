@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from course_utils._system.devices import seeded
-from course_utils.models.resnet import CIFAR10_MEAN, CIFAR10_STD, Normalize
+from course_utils.models.resnet import CIFAR10_MEAN, CIFAR10_STD
+from shrinker.core.devices import seeded
+from shrinker.layers.normalize import Normalize
 
 
 def plain_cnn(widths: Sequence[int] = (16, 32, 64, 64), *, classes: int = 10, seed: int = 0) -> nn.Sequential:

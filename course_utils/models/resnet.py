@@ -7,25 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from course_utils._system import CourseError
+from shrinker.core import CourseError
+from shrinker.layers.normalize import Normalize
 
 CIFAR10_MEAN = (0.4914, 0.4822, 0.4465)
 CIFAR10_STD = (0.2470, 0.2435, 0.2616)
-
-
-class Normalize(nn.Module):
-    """Part of the network, so that nobody can deploy it with the wrong preprocessing."""
-
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
-        super().__init__()
-        self.register_buffer("mean", torch.tensor(mean).view(1, -1, 1, 1))
-        self.register_buffer("std", torch.tensor(std).view(1, -1, 1, 1))
-
-    def forward(self, images: Tensor) -> Tensor:
-        return (images - self.mean) / self.std
 
 
 class PaddingShortcut(nn.Module):

@@ -1,6 +1,7 @@
 """The course's pictures, in one style, each with alt text."""
 
 from course_utils.plots.charts import curves, diagram, images, scores, seed_dots
-from course_utils.plots.style import COLORS, figure
+from course_utils.plots.style import figure
+from shrinker.report.style import COLORS
 
 __all__ = ["COLORS", "curves", "diagram", "figure", "images", "scores", "seed_dots"]

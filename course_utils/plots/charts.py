@@ -7,12 +7,13 @@ from typing import Any
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from course_utils._system import CourseError
 from course_utils._system.settings import BUNDLED
-from course_utils.data.splits import ImageData
 from course_utils.lesson.scoreboard import Scoreboard
-from course_utils.plots.style import COLORS, as_png, figure, show, styled
+from course_utils.plots.style import figure, show
 from course_utils.storage.training_state import Check
+from shrinker.core import CourseError
+from shrinker.loading.images.splits import ImageData
+from shrinker.report.style import COLORS, as_png, styled
 
 DIAGRAM_FOLDER = BUNDLED / "data" / "diagrams"
 # The first word found in a model's name gives its colour.

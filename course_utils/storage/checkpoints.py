@@ -7,26 +7,34 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from course_utils._system import CourseError, user_path
-from course_utils._system.devices import default_device
-from course_utils._system.errors import raise_if_out_of_resources
 from course_utils._system.settings import BUNDLED, CIFAR10
-from course_utils._system.tensor_files import read_tensors, write_tensors
-from course_utils.data.splits import ImageData
-from course_utils.layers.changes import Change, record_of, replayed
-from course_utils.layers.own import OwnNetwork
+from course_utils.layers import folding
+from course_utils.layers.int8 import Int8Network
 from course_utils.measure import IMAGE_SHAPE
 from course_utils.models import ResNet, VisionTransformer
 from course_utils.recipes import Recipe
-from course_utils.storage.factories import Factory, build, is_torchvision_name
+from course_utils.sparse_storage import pack_all, unpack_all
 from course_utils.storage.migrations import checkpoint_fields
-from course_utils.storage.sparse import pack_all, unpack_all
+from shrinker.core import CourseError, user_path
+from shrinker.core.devices import default_device
+from shrinker.core.errors import raise_if_out_of_resources
+from shrinker.core.tensor_files import read_tensors, write_tensors
+from shrinker.layers import low_bit
+from shrinker.layers.changes import Change, Replay, record_of, replayed
+from shrinker.layers.own import OwnNetwork
+from shrinker.loading.classifiers.factories import Factory, build, is_torchvision_name
+from shrinker.loading.images.splits import ImageData
 
 KIND = "checkpoint"
 FORMAT = 2
 SUFFIX = ".safetensors"
 REFERENCE_FOLDER = BUNDLED / "data" / "checkpoints"
 _PLAIN_LAYERS = "Remove any masks, wrappers or replaced layers, then save it."
+NETWORK_CHANGES: dict[str, Replay] = {
+    "fold": folding.folded,
+    "pack": lambda model, _: low_bit.packed(model),
+    "int8": Int8Network,
+}
 _FAMILIES = {kind.FAMILY: kind for kind in (ResNet, VisionTransformer)}
 
 
@@ -138,7 +146,7 @@ def _built(
 ) -> nn.Module:
     model = _original(original, subject, factory, classes)
     try:
-        model = replayed(model, original, changes)
+        model = replayed(model, original, changes, NETWORK_CHANGES)
         model.load_state_dict(tensors)
     except (AttributeError, RuntimeError) as error:
         raise_if_out_of_resources(error)

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from course_utils.layers.folding import layer_at
 from course_utils.layers.int8 import Int8Network, layers_with_inputs
-from course_utils.layers.quantized import BIAS_LIMIT, QuantizedWeights, Quantizer
+from course_utils.layers.quantized import QuantizedWeights, Quantizer
+from shrinker.layers.int8_limits import BIAS_LIMIT
 
 
 def _operator(name: str, inputs: list[Tensor], dtype: torch.dtype, **attributes: int) -> Tensor:

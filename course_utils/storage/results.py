@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from course_utils._system import CourseError, user_path
 from course_utils._system.settings import BUNDLED
+from shrinker.core import CourseError, user_path
 
 FORMAT = 1
 RESULTS_FOLDER = BUNDLED / "data" / "results"

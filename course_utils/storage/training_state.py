@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from course_utils._system import CourseError, writable_folder
-from course_utils._system.tensor_files import digest, read_tensors, write_tensors
 from course_utils.data.protocol import Data
 from course_utils.recipes import Recipe
 from course_utils.storage.migrations import training_state_tensors
+from shrinker.core import CourseError, writable_folder
+from shrinker.core.tensor_files import digest, read_tensors, write_tensors
 
 KIND = "training state"
 FORMAT = 2

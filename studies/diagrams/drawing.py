@@ -11,8 +11,8 @@ from matplotlib.colors import to_rgba
 from matplotlib.patches import FancyBboxPatch, Rectangle
 from numpy.typing import ArrayLike
 
-from course_utils._system import write_atomically
-from course_utils.plots.style import as_png, styled
+from shrinker.core import write_atomically
+from shrinker.report.style import as_png, styled
 
 Point = tuple[float, float]
 Sheet = Callable[..., AbstractContextManager[Any]]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from course_utils.plots.style import COLORS
+from shrinker.report.style import COLORS
 from studies.diagrams.drawing import Sheet, arrow, blank, box, cells, label
 
 _BLUE, _SKY, _PINK, _GREY = (COLORS[name] for name in ("baseline", "low rank", "quantization", "control"))

@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from course_utils.plots.style import COLORS
+from shrinker.report.style import COLORS
 from studies.diagrams.drawing import Sheet, arrow, blank, box, cells, label
 
 _BLUE, _RED, _GREY = COLORS["baseline"], COLORS["pruning"], COLORS["control"]

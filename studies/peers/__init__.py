@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from course_utils import CourseError
-from course_utils._system.environment import pip_command
+from shrinker.core.environment import pip_command
 
 
 def import_peer(module: str) -> Any:

@@ -5,16 +5,15 @@ import time
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from course_utils import OnnxModel
-from course_utils._system import user_path
-from course_utils._system.allocator import keep_freed_memory
-from course_utils.engine.shrinking.inputs import trained_start
-from course_utils.engine.shrinking.running import answers, race
-from course_utils.engine.starting_point import StartingPoint
 from course_utils.profiles import read_settings
+from course_utils.run.inputs import image_source, starting_point
 from course_utils.storage.export import onnx_bytes
+from shrinker.core import user_path
+from shrinker.core.allocator import keep_freed_memory
+from shrinker.core.timing import benchmark
+from shrinker.loading.classifiers.starting_point import StartingPoint
 from studies import shrinking
 from studies.common import Row, fill_in, image_options, list_parser, matching, work_folder
 from studies.peers.int8 import OpenVinoModel
@@ -36,10 +35,9 @@ def measure(sources: Sources, settings: Row) -> Row:
     flags: Row = {"model": "baseline", "data": sources.cifar10}
     if network != "baseline":
         flags = original(network, sources.flowers) | {"data": sources.flowers}
-    given: list[Any] = [
-        flags.get(name) for name in ("model", "data", "weights", "factory", "normalize", "image_size", "classes")
-    ]
-    start = trained_start(read_settings(profile="quick", data=flags["data"], seed=seed), *given)
+    course_settings = read_settings(profile="quick", data=flags["data"], seed=seed)
+    images = image_source(course_settings, None, flags.get("image_size"), None, may_lack_labels=False)
+    start = starting_point(images, flags["model"], flags.get("weights"), None, flags.get("normalize"), seed)
     plain = onnx_bytes(start.model, image_shape=start.data.image_shape)
     flags |= {"seed": seed, "profile": "quick", "out": work_folder() / f"shrinking-{network}-{method}-{seed}"}
     options: Row = {"effort": peers.effort_of_run(start)} if method == "run" else {"minutes": shrinking.MINUTES}
@@ -62,13 +60,13 @@ def measure(sources: Sources, settings: Row) -> Row:
 
 
 def _test_accuracy(start: StartingPoint, content: bytes) -> float:
-    return start.data.test.score([answers(content, start.data.test.images, 1)])
+    return peers.accuracy_of(content, start.data.test)
 
 
 def _figures(start: StartingPoint, plain: bytes, content: bytes) -> Row:
     test = start.data.test
     models = [OnnxModel(plain), OnnxModel(content), OpenVinoModel(content, 1)]
-    rounds = [race(models, test.images[:1] / 255, 3) for _ in range(5)]
+    rounds = [benchmark([partial(model, test.images[:1] / 255) for model in models], 3) for _ in range(5)]
     return {
         "test_accuracy": _test_accuracy(start, content),
         "test_images": len(test),

@@ -17,12 +17,12 @@ from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
 from course_utils import Recipe, train
-from course_utils._system.devices import half_precision
 from course_utils.data import load_data
-from course_utils.engine.normalization import NORMALIZATIONS
-from course_utils.engine.weights import load_weights, read_weights
-from course_utils.layers.own import OwnNetwork
-from course_utils.storage.factories import build
+from shrinker.core.devices import half_precision
+from shrinker.layers.own import OwnNetwork
+from shrinker.loading.classifiers.factories import build
+from shrinker.loading.classifiers.normalization import NORMALIZATIONS
+from shrinker.loading.classifiers.weights import load_weights, read_weights
 from studies.common import Row, work_folder
 
 # Twice the epochs at twice the rate, with cutout, ended no better on the validation photos.

@@ -8,21 +8,22 @@ import copy
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
 import onnx
+import torch
 from onnxruntime.quantization import CalibrationMethod
 from torch import Tensor, nn
 
 from course_utils import OnnxModel, Recipe, train
-from course_utils.data import ImageData
-from course_utils.engine.shrinking.running import answers, race
-from course_utils.engine.starting_point import StartingPoint
+from course_utils.data import ImageData, Split
 from course_utils.measure import weighted_layers
 from course_utils.models import ResNet
 from course_utils.storage.export import onnx_bytes
+from shrinker.core.timing import benchmark
+from shrinker.loading.classifiers.starting_point import StartingPoint
 from studies.common import Row
 from studies.peers import import_peer
 from studies.peers.int8 import through_quantize_static
@@ -54,7 +55,7 @@ class Contest:
     def accuracy(self, content: bytes) -> float:
         validation = self.start.data.validation
         if content not in self.scores:
-            self.scores[content] = validation.score([answers(content, validation.images, 1)])
+            self.scores[content] = accuracy_of(content, validation)
         return self.scores[content]
 
     def best_of(self, files: Files) -> tuple[bytes, Row]:
@@ -65,7 +66,9 @@ class Contest:
             if time.monotonic() > self.deadline:
                 break
         for row, ms in zip(
-            tried, race([OnnxModel(each) for each in contents], self.calibration[0][:1], 5), strict=True
+            tried,
+            benchmark([partial(OnnxModel(content), self.calibration[0][:1]) for content in contents], 5),
+            strict=True,
         ):
             row["latency_ms"] = ms
         scores: list[Any] = [(-min(least, row["validation_accuracy"]), row["latency_ms"]) for row in tried]  # type: ignore[call-overload]
@@ -166,3 +169,9 @@ IN_PROCESS: dict[str, Callable[[Contest], tuple[bytes, Row]]] = {
     "NNCF": nncf_quantized,
     "Torch-Pruning": pruned,
 }
+
+
+def accuracy_of(content: bytes, split: Split) -> float:
+    """Return the accuracy of an ONNX file on all cores, one image at a time, as it would be deployed."""
+    model = OnnxModel(content, threads=torch.get_num_threads())
+    return split.score(model(images) for images, _ in split.batches(1))

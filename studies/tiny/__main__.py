@@ -12,19 +12,19 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from course_utils import OnnxModel, Recipe, load_checkpoint, load_results, measure, save_checkpoint, train
-from course_utils._system import progress_bar, user_path
-from course_utils._system.allocator import keep_freed_memory
-from course_utils._system.devices import default_device, half_precision
-from course_utils._system.tensor_files import read_tensors, write_tensors
 from course_utils.compression.distillation import distillation_loss
 from course_utils.compression.quantization import fold_batchnorm, to_int8
 from course_utils.data import ImageData, load_data
-from course_utils.data.splits import Split
 from course_utils.profiles import PROFILES
 from course_utils.storage.checkpoints import REFERENCE_FOLDER, SUFFIX
 from course_utils.storage.export import onnx_bytes
 from course_utils.storage.results import RESULTS_FOLDER
 from course_utils.training import Loss, TrainingResult
+from shrinker.core import progress_bar, user_path
+from shrinker.core.allocator import keep_freed_memory
+from shrinker.core.devices import default_device, half_precision
+from shrinker.core.tensor_files import read_tensors, write_tensors
+from shrinker.loading.images.splits import Split
 from studies import tiny
 from studies.common import Row, fill_in, image_options, provenance, work_folder
 from studies.tiny.shapes import SHAPES, cut

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from course_utils.compression.low_rank import factor
-from course_utils.layers.factored import Rank
 from course_utils.models import ResNet
+from shrinker.layers.factored import Rank
 
 
 @dataclass(frozen=True)

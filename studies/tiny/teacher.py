@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from course_utils._system.devices import seeded
 from course_utils.data import ImageData
-from course_utils.models.resnet import CIFAR10_MEAN, CIFAR10_STD, Normalize
+from course_utils.models.resnet import CIFAR10_MEAN, CIFAR10_STD
+from shrinker.core.devices import seeded
+from shrinker.layers.normalize import Normalize
 
 WIDTHS = (24, 64, 256, 256)
 

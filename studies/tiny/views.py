@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from course_utils._system.devices import seeded
 from course_utils.data import ImageData
-from course_utils.data.augmentation import augment
-from course_utils.data.splits import Split
+from shrinker.core.devices import seeded
+from shrinker.loading.images.augmentation import augment
+from shrinker.loading.images.splits import Split
 
 
 def labelled_views(data: ImageData, copies: int) -> Split:

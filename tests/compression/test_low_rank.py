@@ -6,8 +6,8 @@ from torch import nn
 
 from course_utils import CourseError, OnnxModel, export_onnx, load_checkpoint, measure, save_checkpoint
 from course_utils.compression import low_rank
-from course_utils.layers.own import OwnNetwork
 from course_utils.models import ResNet
+from shrinker.layers.own import OwnNetwork
 from tests.helpers import same_weights
 
 IMAGES = torch.rand(4, 3, 32, 32, generator=torch.Generator().manual_seed(0))

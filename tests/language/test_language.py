@@ -11,8 +11,8 @@ from torch.nn import functional as F
 from course_utils import CourseError, Recipe, language, measure
 from course_utils.compression import criteria, fp4, low_rank, regimes
 from course_utils.compression.distillation import distill, distillation_loss
-from course_utils.language.model import SMOLLM2
-from course_utils.language.text import TextSplit
+from shrinker.loading.language.model import SMOLLM2
+from shrinker.loading.language.text import TextSplit
 from tests import tiny_llamas
 
 RECIPE = Recipe(epochs=1, learning_rate=3e-3, batch_size=4, adamw=True, mixed_precision=False)

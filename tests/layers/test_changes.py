@@ -11,9 +11,9 @@ from torch.nn.utils import prune
 
 from course_utils import CourseError, load_checkpoint, save_checkpoint
 from course_utils.compression import blocks, fp4, low_rank, quantization
-from course_utils.layers.changes import record_of, replayed
-from course_utils.layers.own import OwnNetwork
 from course_utils.models import ResNet, plain_cnn
+from shrinker.layers.changes import record_of, replayed
+from shrinker.layers.own import OwnNetwork
 from tests.helpers import narrowed
 
 IMAGES = torch.rand(4, 3, 32, 32, generator=torch.Generator().manual_seed(0))

@@ -8,8 +8,8 @@ import torch
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+from course_kit.cli.lessons import NOTEBOOKS, notebooks_in
 from course_utils import CourseError
-from course_utils.cli.lessons import NOTEBOOKS, notebooks_in
 from tests.test_notebooks import code_cells
 
 START = "import torch\nfrom course_utils import start_lesson\nlesson = start_lesson(seed={})"

@@ -10,7 +10,7 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from unittest.mock import patch
 
-from course_utils.cli import main
+from course_kit.cli import main
 
 
 def released_names(checkout):

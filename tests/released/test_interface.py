@@ -1,19 +1,37 @@
 """Programs and notebooks that were written against a release keep working."""
 
 import importlib
-import inspect
 import json
-import pkgutil
 from pathlib import Path
 
 import pytest
 
-import course_utils
 from tests.released.signatures import commands, signatures
 
 INTERFACES = {
     path.parent.name: json.loads(path.read_bytes()) for path in Path(__file__).parent.glob("v*/interface.json")
 }
+
+HOMES = {
+    "Check": "course_utils.storage.training_state",
+    "Round": "course_utils.compression.regimes",
+    "Score": "course_utils.lesson.scoreboard",
+    "TextData": "shrinker.loading.language.text",
+    "TextSplit": "shrinker.loading.language.text",
+    "TrainingResult": "course_utils.training",
+    "Verdict": "course_kit.exercises.checking",
+    "Checkpoint": "course_utils.storage.checkpoints",
+    "ExampleJob": "course_utils.lesson.example_job",
+    "Int8Network": "course_utils.layers.int8",
+    "LanguageLesson": "course_utils.lesson.start",
+    "Lesson": "course_utils.lesson.start",
+    "Profile": "course_utils.profiles",
+    "Run": "course_utils.run.pipeline",
+    "Scoreboard": "course_utils.lesson.scoreboard",
+    "Shrunk": "shrinker.engine",
+    "Workbench": "course_kit.labs.workbench",
+}
+"""Where the classes of returned objects are defined today. They may move."""
 
 
 def pinned(part):
@@ -52,9 +70,7 @@ def test_a_released_name_takes_the_calls_that_it_took(name, then):
 @pinned("returned")
 def test_a_returned_object_keeps_its_members(name, then):
     """Only members are pinned: users get these objects, and never import their classes."""
-    found = pkgutil.walk_packages(course_utils.__path__, "course_utils.")
-    modules = [importlib.import_module(each.name) for each in found if not each.name.endswith("__main__")]
-    (kind,) = {vars(module)[name] for module in modules if inspect.isclass(vars(module).get(name))}
+    kind = getattr(importlib.import_module(HOMES[name]), name)
     assert_kept({key: each for key, each in then.items() if key != "()"}, signatures(kind))
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from course_utils import OnnxModel, language, load_checkpoint, load_results, save_checkpoint
 from course_utils.comparisons import per_seed
 from course_utils.compression import fastnas
-from course_utils.engine.steps import Engine
+from course_utils.run.steps import Engine
 from tests.helpers import same_weights
 from tests.released.cases import DATA, FACTORY, IMAGES, RECIPE, STORED, TOKENS, TRAININGS, losses, run, run_undercounted
 

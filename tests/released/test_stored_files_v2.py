@@ -8,11 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from course_kit.cli import main
 from course_utils import language, load_checkpoint, save_checkpoint
-from course_utils.cli import main
-from course_utils.engine.shrinking import search
+from tests.fakes import FakeRuntime, use_fake_runtime
 from tests.helpers import same_weights
-from tests.pretended_times import pretend_times
 from tests.released.cases_v2 import DATA, FACTORY, IMAGES, STORED, run_images, shrink_images, shrink_text
 
 pytestmark = pytest.mark.usefixtures("tracing_once")
@@ -21,8 +20,8 @@ EXPECTED = load_file(STORED / "expected.safetensors")
 
 
 @pytest.fixture(autouse=True)
-def steady_clock(monkeypatch):
-    pretend_times(monkeypatch)
+def fake_runtime(monkeypatch):
+    use_fake_runtime(monkeypatch)
 
 
 @pytest.fixture
@@ -72,7 +71,7 @@ def test_a_finished_run_is_found_and_nothing_is_made_again(stored, capsys):
 def test_a_finished_image_search_gives_the_same_result_without_searching(stored, monkeypatch):
     home, folder = stored("images_finished")
     before, files = read_json(folder / "report.json"), contents(folder, "model.onnx")
-    monkeypatch.delattr(search, "add_files")
+    monkeypatch.setattr(FakeRuntime, "build", lambda *_: pytest.fail("a file was built"))
     result = shrink_images(home)
     assert result.folder == folder and result.met and contents(folder, "model.onnx") == files
     assert before.keys() <= result.report.keys() and before["chosen"].keys() <= result.report["chosen"].keys()
@@ -123,7 +122,7 @@ def test_a_language_models_search_keeps_its_candidates(name, stored):
     home, folder = stored(name)
     before, checkpoint = read_json(folder / "search.json")["candidates"], contents(folder, "checkpoint/*")
     result = shrink_text(home)
-    after = read_json(folder / "search.json")["candidates"]
+    after = read_json(folder / "search.json")["trials"]
     assert result.folder == folder and result.met and (folder / "model.gguf").stat().st_size <= 33_000
     assert [each["formats"] for each in after[: len(before)]] == [each["formats"] for each in before]
     assert (len(after) == len(before)) == (name == "text_finished")

@@ -12,7 +12,7 @@ from course_utils import CourseError, OnnxModel, Recipe, export_onnx, load_check
 from course_utils.compression.quantization import to_int8
 from course_utils.layers.quantized import Quantizer
 from course_utils.models import ResNet, plain_cnn
-from course_utils.storage import export
+from shrinker.runtimes.onnx import export
 from tests.helpers import modelopt_quantized, with_random_statistics
 
 

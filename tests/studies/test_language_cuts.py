@@ -5,8 +5,8 @@ import nbformat
 import pytest
 import torch
 
+from course_kit.cli.lessons import NOTEBOOKS
 from course_utils import language, load_results, measure
-from course_utils.cli.lessons import NOTEBOOKS
 from studies import language_cuts as cuts
 from studies.text import COMMON
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from course_utils import language, load_results
-from course_utils._system.devices import device_of
-from course_utils._system.hooks import watching
+from shrinker.core.devices import device_of
+from shrinker.core.hooks import watching
 from studies import language_rounding as study
 from studies.text import COMMON
 

@@ -5,8 +5,8 @@ from statistics import median
 import nbformat
 import pytest
 
+from course_kit.cli.lessons import NOTEBOOKS
 from course_utils import load_checkpoint, load_results
-from course_utils.cli.lessons import NOTEBOOKS
 from course_utils.comparisons import per_seed
 from studies import deployment, time_to_accuracy
 from studies.common import append_result

@@ -1,7 +1,7 @@
 import torch
 
+from course_kit.labs.architecture_search.solution import extract
 from course_utils import load_checkpoint
-from course_utils.exercises.labs.architecture_search.solution import extract
 from studies.supernet import subnet_logits
 
 

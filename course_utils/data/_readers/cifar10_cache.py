@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from filelock import FileLock, Timeout
 
-from course_utils._system import CourseError, writable_folder, write_atomically
-from course_utils._system.errors import raise_if_out_of_resources
 from course_utils._system.settings import CIFAR10
 from course_utils.data._readers.cifar10_files import ARCHIVES, BINARY_BATCHES, PARQUET_FILES
 from course_utils.data._readers.download import SILENCE_SECONDS, TooSlow, from_address, from_hub
 from course_utils.data.cifar10 import read_cifar10
-from course_utils.data.splits import ImageData, Split
+from shrinker.core import CourseError, writable_folder, write_atomically
+from shrinker.core.errors import raise_if_out_of_resources
+from shrinker.loading.images.splits import ImageData, Split
 
 SOURCES: dict[str, Callable[[Path, bool], None]] = {
     "Hugging Face": partial(from_hub, "uoft-cs/cifar10", [f"plain_text/{name}" for name in PARQUET_FILES]),

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from course_utils._system import CourseError
-from course_utils.data._readers.image_files import SUFFIXES
+from shrinker.core import CourseError
+from shrinker.loading.images.image_files import SUFFIXES
 
 Records = NDArray[np.uint8]
 

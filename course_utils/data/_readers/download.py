@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from course_utils._system import CourseError, progress_bar
-from course_utils._system.errors import raise_if_out_of_resources
+from shrinker.core import CourseError, progress_bar
+from shrinker.core.errors import raise_if_out_of_resources
 
 SILENCE_SECONDS = 20.0
 ESTIMATE_SECONDS = 30.0

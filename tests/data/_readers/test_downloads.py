@@ -17,12 +17,12 @@ import huggingface_hub.constants
 import pytest
 import torch
 
+from course_kit.cli import main
 from course_utils import CourseError, start_language_lesson
-from course_utils.cli import main
 from course_utils.data import load_data
 from course_utils.data._readers import cifar10_cache, download
 from course_utils.data._readers.cifar10_files import ARCHIVES, PARQUET_FILES
-from course_utils.language.model import load_language_model
+from shrinker.loading.language.model import load_language_model
 from tests.helpers import same_weights
 
 TRAIN, TEST = PARQUET_FILES

@@ -1,0 +1,231 @@
+"""Runs one notebook's cells in this process, then checks what they defined. The supervisor starts it."""
+
+import ctypes
+import inspect
+import json
+import os
+import re
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from course_kit.grading.cells import Notebook, is_from_course, is_from_notebook
+from course_kit.grading.steps import Log, Task, described, shortened
+from shrinker.core import CourseError
+from shrinker.core.errors import resource_failures_explained
+
+Result = tuple[str, str]
+"""A status and a message."""
+_LIMITED_CALLS = 300  # later ones count against their cell, or a loop around a check would never be stopped
+_PR_SET_PDEATHSIG = 1  # from prctl.h
+
+
+class _Grader:
+    def __init__(self, task: Task, log: Log) -> None:
+        self._task, self._log = task, log
+        self._notebook = Notebook(task, log)
+        self._settings = {name: value for name, value in os.environ.items() if name.startswith("COURSE_")}
+        self._recursion_limit = sys.getrecursionlimit()
+
+    def by_own_checks(self, checks: dict[str, Callable[..., object]]) -> dict[str, Any]:
+        notes, names = self._notebook.run(), self._notebook.names
+        for name, function in self._notebook.written.items():
+            if is_from_course(names.get(name)) and names[name].__module__.startswith("course_kit.exercises"):
+                names[name] = function  # `yours_or_ours` had put the solution in its place
+        results = {
+            name: self._checked(name, partial(_own_check, name, check, names), "cell") for name, check in checks.items()
+        }
+        return _answer(results, notes)
+
+    def by_course_checks(self) -> Iterator[dict[str, Any]]:
+        """Yield answers, each fuller than the one before."""
+        from course_kit.labs import load_lab
+        from course_kit.labs.marking import lab_of, mark
+
+        lab = lab_of(self._task.cells)
+        functions = load_lab(lab).functions() if lab else []
+        notes, names, written = self._notebook.run(), self._notebook.names, self._notebook.written
+        if lab is None:
+            yield _answer(self._lesson_results(), notes)
+            return
+        names.update({name: written[name] for name in functions if name in written})
+        for marks in mark(lab, self._task.cells, names, self._in_lab):
+            points = {"points": marks.points, "possible": marks.possible}
+            yield _answer(marks.results, notes + marks.notes) | {"points": points}
+            self._reset_process()
+            self._log.begin("the target's data", "loading")
+
+    def _in_lab(self, name: str, check: Callable[[], Result]) -> Result:
+        if name != "target":
+            return self._function_result(name, check)
+        status, message = self._checked(name, check, "cell")
+        return "did not end" if f"check {name}" in self._task.stopped else status, message
+
+    def _lesson_results(self) -> dict[str, Result]:
+        """Check all exercises of each lesson that the notebook has one from, so a deleted one is not attempted."""
+        from course_kit.exercises import BY_LESSON
+
+        code = "\n".join(self._task.cells)
+        named = set(re.findall(r"^(?:def\s+|check\s*\(\s*)(\w+)", code, re.MULTILINE))
+        named |= {name for name, function in self._notebook.written.items() if is_from_notebook(function)}
+        results = {}
+        for lesson in BY_LESSON:
+            for name, exercise in lesson.items() if named & lesson.keys() else ():
+                if name in named or not exercise.is_later_addition or "yours_or_ours" in code:
+                    results[name] = self._function_result(name, partial(self._exercise_result, name, exercise))
+        return results
+
+    def _exercise_result(self, name: str, exercise: Any) -> Result:
+        from course_kit.exercises.checking import judge, own_answer, standing_in
+
+        current: Any = self._notebook.names.get(name)
+        answer = self._notebook.written.get(name, own_answer(current))
+        if not callable(answer) or is_from_course(answer):
+            return "not attempted", ""
+        with standing_in(self._notebook.names, {name: answer}):  # a recursive answer must call itself
+            verdict = judge(exercise, answer)
+        return verdict.status, verdict.message
+
+    def _function_result(self, name: str, check: Callable[[], Result]) -> Result:
+        """Check a function at the notebook's end and, if it fails there, as the learner checked it in its own cell."""
+        from course_kit.exercises.checking import standing_in
+
+        result = self._checked(name, check, "function")
+        if result[0] == "correct" or not (rebound := self._notebook.rebound_since(name)):
+            return result
+        with standing_in(self._notebook.names, rebound):
+            in_its_cell = self._checked(f"{name} in its cell", check, "function")
+        return in_its_cell if in_its_cell[0] == "correct" else result
+
+    def _checked(self, name: str, check: Callable[[], Result], kind: str) -> Result:
+        """Return the result of `check`, as a step of its own, unless an earlier worker has found it."""
+        step = f"check {name}"
+        if step in self._task.verdicts:
+            return self._task.verdicts[step]
+        if cause := self._task.stopped.get(step):
+            return "wrong", f"{name}: it {cause}"
+        self._log.begin(step, kind)
+        self._reset_process()
+        try:
+            result = check()
+        except BaseException as error:  # even after `sys.exit`, the other checks go on
+            result = "wrong", f"{name}: it raised {described(error)}"
+        if result[0] == "not attempted" and name in self._notebook.unreadable:
+            result = "wrong", f"{name}: {self._notebook.unreadable[name]}"
+        self._log.write(verdicts={step: result})
+        return result
+
+    def _reset_process(self) -> None:
+        """Undo the settings by which a cell, or a wrong function, could make a right one fail."""
+        sys.stdout = sys.stderr = Path(os.devnull).open("w", encoding="utf-8", errors="replace")  # noqa: SIM115
+        sys.setrecursionlimit(max(sys.getrecursionlimit(), self._recursion_limit))
+        os.environ.update(self._settings)
+        if self._task.checks is None:
+            import torch
+
+            torch.set_grad_enabled(True)
+            torch.set_default_dtype(torch.float32)
+
+
+def _own_check(name: str, check: Callable[..., object], names: dict[str, Any]) -> Result:
+    try:
+        outcome: Any = check(SimpleNamespace(**names))
+    except NotImplementedError:
+        return "not attempted", ""
+    except Exception as error:  # whatever an answer raises, the other checks go on
+        return "wrong", f"{name}: {described(error)}"
+    # A comparison of NumPy's or PyTorch's numbers gives their own kind of False.
+    is_false = not outcome.all() if str(getattr(outcome, "dtype", "")).endswith("bool") else outcome is False
+    return ("wrong", f"{name} returned False") if is_false else ("correct", "")
+
+
+def _answer(results: dict[str, Result], notes: list[str]) -> dict[str, Any]:
+    failures = [message for status, message in results.values() if status in ("wrong", "did not end") and message]
+    return {"verdicts": {name: status for name, (status, _) in results.items()}, "notes": shortened(notes + failures)}
+
+
+def _load_checks(path: str, source: str) -> dict[str, Callable[..., object]]:
+    module = sys.modules["instructors_checks"] = ModuleType("instructors_checks")
+    module.__file__ = path
+    try:
+        exec(compile(source, path, "exec"), vars(module))
+    except Exception as error:  # the instructor's own code
+        raise CourseError(f"{path} raised {described(error)}\nFix it until Python can import it.") from error
+    return {
+        name: value for name, value in vars(module).items() if name.startswith("check_") and inspect.isfunction(value)
+    }
+
+
+def _limit_checks_in_cells(task: Task, log: Log) -> None:
+    """Make a step of each check that a cell calls, such as `lab.check(f)`. Once one was stopped, skip them all.
+
+    They only print, and the marks do not come from them. An endless loop would be met again in every one.
+    """
+    from course_kit import exercises
+    from course_kit.exercises.checking import Verdict
+    from course_kit.labs import workbench
+
+    prefix, skipped = "call ", Verdict("wrong", "Skipped while grading.")
+    is_skipping = any(step.startswith(prefix) for step in task.stopped)
+
+    def limit(module: ModuleType, name: str, kind: str, result_if_skipped: Any) -> None:
+        function, calls = getattr(module, name), iter(range(_LIMITED_CALLS))
+
+        def limited(*arguments: Any) -> Any:
+            if is_skipping:
+                return result_if_skipped
+            call = next(calls, None)
+            with nullcontext() if call is None else log.within(f"{prefix}{name} {call}", kind):
+                return function(*arguments)
+
+        setattr(module, name, limited)
+
+    limit(exercises, "judge", "function", skipped)
+    limit(workbench, "judge_task", "function", skipped)
+    limit(workbench, "judge_target", "cell", (skipped, None))
+
+
+def _ignore_lesson_settings() -> None:
+    """Start every lesson with the grader's profile, data and folder. The learner's paths do not exist here."""
+    from course_utils.lesson import start
+
+    for name in ("start_lesson", "start_language_lesson"):
+        setattr(start, name, partial(_with_seed_only, getattr(start, name)))
+
+
+def _with_seed_only(start: Callable[..., Any], *, seed: int | None = None, **_: Any) -> Any:
+    return start(seed=seed)
+
+
+def _answers(task: Task, log: Log) -> Iterator[dict[str, Any]]:
+    grader = _Grader(task, log)
+    if task.checks is None or any("course_kit.exercises" in cell for cell in task.cells):
+        _limit_checks_in_cells(task, log)
+    if task.checks is None:
+        _ignore_lesson_settings()
+        yield from grader.by_course_checks()
+    else:
+        yield grader.by_own_checks(_load_checks(*task.checks))
+
+
+def main(task_file: str, log_file: str) -> None:
+    if sys.platform == "linux":  # in case the supervisor is killed
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    log = Log(Path(log_file))
+    try:
+        with resource_failures_explained():
+            for answer in _answers(Task(**json.loads(Path(task_file).read_bytes())), log):
+                log.write(answer=answer)
+    except CourseError as error:  # from the instructor's checks or data: a learner's errors do not get here
+        log.write(answer={"problem": str(error)})
+    log.write(is_finished=True)
+    os._exit(0)  # a thread that the notebook left running would keep the process alive
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

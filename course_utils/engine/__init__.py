@@ -1,1 +1,0 @@
-"""The commands `run` and `shrink`: their inputs, steps, folders and reports."""

@@ -1,0 +1,1 @@
+"""The command `run`: its inputs, its resumable stages and its report."""

@@ -1,0 +1,8 @@
+"""Plumbing that any program needs: errors, files, devices, progress. No lesson is about it."""
+
+# Only what loads without PyTorch, so that `--help` answers at once.
+from shrinker.core.errors import CourseError
+from shrinker.core.files import user_path, writable_folder, write_atomically
+from shrinker.core.progress import progress_bar
+
+__all__ = ["CourseError", "progress_bar", "user_path", "writable_folder", "write_atomically"]

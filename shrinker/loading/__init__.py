@@ -1,0 +1,1 @@
+"""Reading and checking the models and the data that users bring."""

@@ -1,0 +1,19 @@
+"""The result as a module that takes and gives what the user's own module did."""
+
+from torch import nn
+
+from shrinker.core.devices import device_of
+from shrinker.layers import resolution
+from shrinker.layers.own import OwnNetwork
+
+
+def in_place_of(given: nn.Module, result: OwnNetwork) -> nn.Module:
+    """Return the network inside `result`, on the device and in the precision of `given`. This uses `result` up.
+
+    The wrapper's normalisation is left out, because the user's own code already does that.
+    """
+    network = result.network
+    if size := resolution.describe(result).get("normalize"):
+        resolution.convert(network, {"": size})
+    precision = next((weight.dtype for weight in given.parameters() if weight.is_floating_point()), None)
+    return network.to(device_of(given), precision).eval()

@@ -1,0 +1,1 @@
+"""From folders of pictures, or from DataLoaders, to labelled images in memory."""

@@ -1,0 +1,1 @@
+"""Language models from transformers, and their text."""

@@ -1,0 +1,1 @@
+"""The ways to make a model cheaper. `base.py` has the interface of a pass."""

@@ -1,0 +1,54 @@
+"""The pass that removes whole blocks."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from torch import Tensor, nn
+
+from shrinker.core.devices import device_of
+from shrinker.core.hooks import watching
+from shrinker.core.modules import evaluating, sharing_tensors, weighted_layers
+from shrinker.layers import sizes
+from shrinker.layers.changes import recorded
+from shrinker.layers.factored import Factored
+from shrinker.passes.base import Context, Cut, Site
+
+
+class BlockRemoval:
+    name = "block removal"
+    needs_statistics = False
+    probe_examples = 1
+
+    def sites(self, context: Context) -> Iterator[Site]:
+        """Yield each entry of a list of layers that has several layers of its own, and keeps its input's shape."""
+        model = context.model
+        blocks = {}
+        for name, parent in model.named_modules():
+            if isinstance(parent, nn.Sequential | nn.ModuleList):
+                for key, child in parent.named_children():
+                    if len(weighted_layers(child)) > 1 and not isinstance(child, Factored):
+                        blocks[f"{name}.{key}".lstrip(".")] = child
+        with watching(blocks, _keeps_shape) as keeps_shape, evaluating(model):
+            model(context.batches[0][:1].to(device_of(model)))
+        for name in blocks:
+            if keeps_shape[name] == [True]:  # and it runs exactly once
+                layers = [layer for layer in context.calls if layer.startswith(f"{name}.")]
+                yield Site(layers, partial(self._cuts, name, layers))
+
+    def apply(self, model: nn.Module, cuts: Sequence[Cut], context: Context) -> nn.Module:
+        shorter = sharing_tensors(model)
+        inner_blocks_first = sorted((cut.site for cut in cuts), reverse=True)
+        sizes.remove(shorter, dict.fromkeys(inner_blocks_first, True))
+        return recorded("remove", model, shorter)
+
+    def describe(self, original: nn.Module, model: nn.Module) -> str | None:
+        removed_before = sizes.removed(original)
+        names = [name.removeprefix("network.") for name in sizes.removed(model) if name not in removed_before]
+        return ", ".join(names) or None
+
+    def _cuts(self, name: str, layers: Sequence[str]) -> list[Cut]:
+        return [Cut(self.name, name, None, dict.fromkeys(layers, ()))]
+
+
+def _keeps_shape(inputs: object, outputs: object) -> bool:
+    return isinstance(inputs, Tensor) and isinstance(outputs, Tensor) and inputs.shape == outputs.shape

@@ -1,0 +1,1 @@
+"""Rounding a language model's weights with calibration text, by AWQ and GPTQ."""

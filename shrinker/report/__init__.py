@@ -1,0 +1,1 @@
+"""The result of a search, as sentences, JSON and a page."""

@@ -1,0 +1,186 @@
+"""Measuring trials. Every number that a search decides by comes from a built file, in its runtime."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shrinker import tuning
+from shrinker.core.environment import hardware
+from shrinker.core.progress import TimeBudget
+from shrinker.core.targets import Targets
+from shrinker.core.words import in_bytes
+from shrinker.runtimes.base import Runtime
+from shrinker.search.results import MEAN_DROP, Result, best_of
+from shrinker.search.trials import Trial, TrialStore
+from shrinker.tasks.base import TEST, VALIDATION, Candidate, Scores, Task
+
+Rebuild = Callable[[Trial, Path], None]
+"""Writes a trial's file again."""
+
+SHARED_FILE = "trial"
+
+
+class Evaluator:
+    """Evaluates the trials of a store, and remembers what it has measured.
+
+    With `rebuild`, the files are too large to keep. The trials then take turns in one file.
+    """
+
+    def __init__(
+        self,
+        task: Task[Any],
+        runtime: Runtime[Any, Any],
+        store: TrialStore,
+        targets: Targets,
+        budget: TimeBudget,
+        rebuild: Rebuild | None = None,
+    ) -> None:
+        self.task = task
+        self.runtime = runtime
+        self.store = store
+        self.targets = targets
+        self.budget = budget
+        self.progress = store.progress_for(targets)
+        self._rebuild = rebuild
+        self._in_shared_file: int | None = None
+        self._scores: dict[tuple[int, str], Scores] = {}
+        self._latencies = store.latencies.setdefault(f"{targets.batch} x {targets.threads}, {hardware()}", {})
+        self._timing_seconds = min(tuning.TIMING_SECONDS, tuning.TIMING_BUDGET_FRACTION * budget.total)
+
+    def evaluate_original(self) -> None:
+        """Time and score the original, and let the task decide how much data there is time for."""
+        original = self.store.original
+        is_first_call = not self.store.scoring_sizes
+        self.budget.show_activity("scoring the original")
+        started = self.budget.now()
+        self.task.limit_scoring(
+            self.candidate(original),
+            self.example_seconds,
+            self.budget.total,
+            self.store.scoring_sizes,
+            may_grow=not self.progress.seconds,
+        )
+        wording = self.task.wording
+        self.budget.log(wording.data())
+        result = self.result(original)
+        if is_first_call:
+            original.seconds += self.budget.now() - started
+        for line in (self.describe(result), *wording.notes(result.scores)):
+            self.budget.log(line)
+        self.scores(original, TEST)  # now, so that no search has to keep time back for it
+
+    def add(self, trial: Trial, started: float, latency_ms: float | None = None) -> Result:
+        """Evaluate a new trial, whose building began at the time `started`. Save it, and print its line."""
+        self.store.add(trial)
+        trial.bytes = self.file(trial).stat().st_size
+        if latency_ms is not None:
+            self._latencies[trial.number] = latency_ms
+        result = self.result(trial)
+        trial.seconds = self.budget.now() - started
+        self.save()
+        self.budget.log(self.describe(result))
+        return result
+
+    def save(self) -> None:
+        self.progress.seconds = self.budget.spent
+        self.store.save()
+
+    def file(self, trial: Trial) -> Path:
+        """Return the path of the trial's file, which may be valid only until another trial's is asked for."""
+        if self._rebuild is None or trial.number == 0:
+            return self.store.file(trial)
+        path = self.store.work_folder / f"{SHARED_FILE}{self.store.suffix}"
+        if self._in_shared_file != trial.number:
+            self._rebuild(trial, path)
+            self._in_shared_file = trial.number
+        return path
+
+    def candidate(self, trial: Trial) -> Candidate[Any]:
+        return Candidate(
+            number=trial.number,
+            file=partial(self.file, trial),
+            open=lambda: self.runtime.open(self.file(trial)),
+            depends_on_batch=trial.depends_on_batch,
+            measurements=trial.measurements,
+            folder=self.store.work_folder,
+        )
+
+    @property
+    def example_seconds(self) -> float:
+        """The seconds in which the runtime takes the original through one example, on all cores together."""
+        core_seconds = self.latency(self.store.original) / 1000 * self.targets.threads / self.targets.batch
+        return core_seconds / torch.get_num_threads()
+
+    def latency(self, trial: Trial) -> float:
+        """Return the trial's latency in milliseconds. It is measured on first use."""
+        if trial.number not in self._latencies:
+            if trial.number == 0:
+                (latency,) = self.runtime.benchmark([self.file(trial)], self._timing_seconds)
+            else:
+                (latency,) = self.time_files([self.file(trial)])
+            self._latencies[trial.number] = latency
+        return self._latencies[trial.number]
+
+    def time_files(self, paths: Sequence[Path]) -> list[float]:
+        """Return latencies that can be compared with the trials', even if the machine's speed has drifted since."""
+        if not self.runtime.takes_turns:
+            return self.runtime.benchmark(paths, self._timing_seconds)
+        original = self.store.original
+        original_now, *latencies = self.runtime.benchmark([self.file(original), *paths], self._timing_seconds)
+        return [latency * self.latency(original) / original_now for latency in latencies]
+
+    def time_all_again(self) -> None:
+        """Time all trials together, for longer. The fastest of many short timings was probably a lucky one."""
+        paths = [self.store.file(trial) for trial in self.store.trials]
+        latencies = self.runtime.benchmark(paths, tuning.FINAL_TIMING_FACTOR * self._timing_seconds)
+        self._latencies.update(enumerate(latencies))
+
+    def scores(self, trial: Trial, split: str = VALIDATION) -> Scores:
+        original = self.store.original
+        if (trial.number, split) not in self._scores:
+            if trial.number:
+                self.scores(original, split)
+            scores = self.task.evaluate(self.candidate(trial), self.candidate(original), split)
+            self._scores[trial.number, split] = scores
+        return self._scores[trial.number, split]
+
+    @property
+    def tried(self) -> int:
+        """The number of candidates that the best one is picked from."""
+        return max(1, len(self.store.trials) - 1)
+
+    def result(self, trial: Trial) -> Result:
+        latency = self.latency(trial)
+        scores = self.scores(trial)
+        drop = scores.drop
+        mean_limit = max(drop.points, drop.unaltered_points) if trial.is_plain else drop.cautious(self.tried)
+        limits = {MEAN_DROP: mean_limit, **scores.other_limits}
+        condition = max(limits, key=lambda name: limits[name])
+        return Result(
+            trial=trial,
+            latency_ms=latency,
+            scores=scores,
+            needed_limit=limits[condition],
+            binding_condition=condition,
+            accepted=limits[condition] <= self.targets.max_drop,
+            latency_ratio=latency / self.targets.most_ms(self.latency(self.store.original)),
+            size_ratio=trial.bytes / self.targets.bytes if self.targets.bytes else 0,
+        )
+
+    def results(self) -> list[Result]:
+        return [self.result(trial) for trial in self.store.trials]
+
+    def best(self) -> Result:
+        return best_of(self.results())
+
+    def describe(self, result: Result) -> str:
+        """Return the result as one line of progress."""
+        trial = result.trial
+        verdict = "" if result.accepted else f", rejected for {result.binding_condition}"
+        return (
+            f"{trial.number}. {trial.title}: {result.latency_ms:.3g} {self.runtime.latency_unit}, "
+            f"{in_bytes(trial.bytes)}, {self.task.wording.score(result.scores)}{verdict}"
+        )

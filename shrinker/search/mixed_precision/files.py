@@ -1,0 +1,61 @@
+"""The weights and the files of a language model's trials. A file is built again from its formats when it is needed."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from shrinker import tuning
+from shrinker.folders.file_names import TRIALS
+from shrinker.layers.grids import Stored
+from shrinker.passes.rounding.gptq import to_nearest
+from shrinker.passes.rounding.store import Store
+from shrinker.runtimes.base import PrecisionPlan
+from shrinker.runtimes.llama_cpp.runtime import LlamaCppRuntime
+from shrinker.search.evaluator import SHARED_FILE
+from shrinker.search.trials import Trial, TrialStore
+
+_WORK_FILES = (
+    "model.layers.*.safetensors",
+    "ends.*.safetensors",
+    "validation.safetensors",
+    "test.safetensors",
+    f"{SHARED_FILE}.gguf",
+)
+
+
+@dataclass(frozen=True)
+class TrialFiles:
+    runtime: LlamaCppRuntime
+    weights: Store
+
+    def weight(self, trial: Trial, name: str) -> Stored:
+        """Return one of the trial's tensors, as its file holds it."""
+        format = trial.formats.get(name, "F32")
+        calibrated = None if trial.is_plain else self.weights.get(name, format)
+        return calibrated or to_nearest(self.weights.model.read(name), format)
+
+    def build(self, trial: Trial, path: Path) -> None:
+        self.runtime.build(partial(self.weight, trial), PrecisionPlan(trial.precision, trial.formats), path)
+
+
+def reusable_store(store: TrialStore, minutes: float, matrices: Collection[str], original_bytes: int) -> TrialStore:
+    """Return `store`, or an empty one if its work must be done again. The last two arguments describe the original.
+
+    Work that was hurried is done again once there is much more time for it. So is work on another export: release 2
+    left out a head that the config called tied.
+    """
+    state = store.calibration
+    is_other_export = any(set(trial.formats) != set(matrices) for trial in store.trials)
+    has_more_time = state and state.is_hurried and minutes >= tuning.RESTART_MINUTES_FACTOR * state.minutes
+    if state and not is_other_export and not has_more_time:
+        # All files have the original's header, which grows with a further stop token or chat template.
+        growth = original_bytes - store.original.bytes if store.trials else 0
+        for trial in store.trials:
+            trial.bytes += growth
+        return store
+    (store.folder / TRIALS).unlink(missing_ok=True)
+    for pattern in _WORK_FILES:  # by name, since the user may have put files there too
+        for path in list(store.work_folder.glob(pattern)):
+            path.unlink()
+    return TrialStore(store.folder, store.suffix)

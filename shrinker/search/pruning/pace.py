@@ -1,0 +1,93 @@
+"""Dividing the minutes between the parts of a search.
+
+Two speeds matter. Files are scored and timed in the runtime. Cuts are tried and trained in PyTorch, on the device that
+searches, which may be a GPU and far faster.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from shrinker import tuning
+from shrinker.core.modules import channels_last, evaluating
+from shrinker.core.timing import Clock, time_call
+from shrinker.search.evaluator import Evaluator
+from shrinker.search.pruning.planning import Resources
+from shrinker.tasks.base import TrainableTask
+
+_SHORTEST_TIME = 1e-9
+
+
+def forward_seconds(model: nn.Module, task: TrainableTask[Any], clock: Clock) -> float:
+    """Return the seconds that the model's device takes for one example, at the best of several batch sizes."""
+    times = []
+    with evaluating(model):
+        for batch_size in tuning.SPEED_TEST_BATCHES:
+            seconds = time_call(partial(model, channels_last(task.sample(batch_size), model)), clock)
+            times.append(seconds / batch_size)
+            if seconds > tuning.SPEED_TEST_SECONDS:
+                break
+    return max(_SHORTEST_TIME, min(times))
+
+
+@dataclass(frozen=True)
+class Pace:
+    evaluator: Evaluator
+    forward_seconds: float
+    """The original's forward pass for one example, on the device that searches."""
+    test_size: int
+
+    def after(self, budget_fraction: float) -> float:
+        """Return the time at which so much of the budget will have passed, from now."""
+        budget = self.evaluator.budget
+        return budget.now() + budget_fraction * budget.total
+
+    @property
+    def deadline(self) -> float:
+        """The end of the search, which leaves time for the last timing, the result's test score and the report."""
+        evaluator = self.evaluator
+        results = evaluator.results()
+        fastest_ms = min(result.latency_ms for result in results if result.accepted)
+        test_seconds = self.test_size * evaluator.example_seconds * fastest_ms / results[0].latency_ms
+        timing_seconds = tuning.FINAL_TIMING_CALLS * sum(result.latency_ms for result in results) / 1000
+        report_seconds = tuning.REPORT_BUDGET_FRACTION * evaluator.budget.total + tuning.REPORT_SECONDS
+        return evaluator.budget.now() + evaluator.budget.left - test_seconds - timing_seconds - report_seconds
+
+    @property
+    def evaluation_seconds(self) -> float:
+        """What the latest network took to become a trial."""
+        original, *others = self.evaluator.store.trials
+        if not others:
+            return original.seconds
+        return next(trial.seconds for trial in others if trial.network == others[-1].network)
+
+    @property
+    def resources(self) -> Resources:
+        budget = self.evaluator.budget
+        return Resources(
+            seconds_left=self.deadline - budget.now(),
+            round_seconds=max(
+                budget.total / tuning.USUAL_ROUNDS, tuning.ROUND_IN_EVALUATIONS * self.evaluation_seconds
+            ),
+            training_examples=self._forward_passes_in(tuning.TRAINING_BUDGET_FRACTION),
+        )
+
+    @property
+    def training_batch(self) -> int:
+        if self.forward_seconds < tuning.SLOW_EXAMPLE_SECONDS:
+            return tuning.TRAINING_BATCH
+        if self.forward_seconds < tuning.VERY_SLOW_EXAMPLE_SECONDS:
+            return tuning.SLOW_TRAINING_BATCH
+        return tuning.VERY_SLOW_TRAINING_BATCH
+
+    def probe_batch(self, layers: int, largest: int) -> int:
+        """Return the number of examples on which each cut is tried."""
+        affordable = self._forward_passes_in(tuning.PROBE_BUDGET_FRACTION) // (tuning.SITES_PER_LAYER * layers)
+        is_very_slow = self.forward_seconds > tuning.VERY_SLOW_EXAMPLE_SECONDS
+        smallest = tuning.VERY_SLOW_PROBE_BATCH if is_very_slow else tuning.SMALLEST_PROBE_BATCH
+        return max(smallest, min(largest, affordable))
+
+    def _forward_passes_in(self, budget_fraction: float) -> int:
+        return int(budget_fraction * self.evaluator.budget.total / self.forward_seconds)

@@ -1,0 +1,168 @@
+"""From a float network to trials: its quantized file, with the fragile layers left in float if they must be."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from shrinker import tuning
+from shrinker.core.errors import OutOfResources, cause_of, raise_if_machine_failed
+from shrinker.runtimes.base import FloatGraph, NetworkRuntime, PrecisionPlan
+from shrinker.search.evaluator import Evaluator
+from shrinker.search.trials import Trial
+from shrinker.tasks.base import TrainableTask
+
+_TEMPORARY_COPIES = 3  # of the float file, which a quantizer may write
+
+
+class Quantizer:
+    """Adds the files of one exported network to the store. `template` says how that network was made."""
+
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        task: TrainableTask[Any],
+        runtime: NetworkRuntime,
+        exported: bytes,
+        template: Trial,
+        started: float,
+    ) -> None:
+        self._evaluator = evaluator
+        self._store = evaluator.store
+        self._task = task
+        self._runtime = runtime
+        self._template = template
+        self._started = started
+        self._float, self._quantized = runtime.precisions
+        calibration = task.sample(min(tuning.CALIBRATION_EXAMPLES, task.training_size))
+        self._graph = FloatGraph(exported, calibration.split(tuning.CALIBRATION_BATCH))
+        self._draft = self._store.work_folder / f"draft{runtime.suffix}"
+        self._float_draft = self._store.work_folder / f"draft-float{runtime.suffix}"
+        self._float_file = self._float_draft if template.network else self._store.file(self._store.original)
+
+    def add_trials(self, deadline: float) -> None:
+        """Add the quantized file. If it is of no use, add a partly quantized one, and last the float one."""
+        try:
+            if self._template.network:
+                self._runtime.build(self._graph, PrecisionPlan(self._float), self._float_file)
+                (float_ms,) = self._evaluator.time_files([self._float_file])
+            else:
+                float_ms = self._evaluator.latency(self._store.original)
+            if not self._add_quantized(float_ms, deadline) and self._template.network:
+                self._add(self._float_file, self._float, float_ms, detail=None)
+        finally:
+            self._draft.unlink(missing_ok=True)
+            self._float_draft.unlink(missing_ok=True)
+
+    def _add_quantized(self, float_ms: float, deadline: float) -> bool:
+        """Return whether a float file could do no better."""
+        budget = self._evaluator.budget
+        try:
+            self._build()
+            build_seconds = budget.now() - self._started
+            (ms,) = self._evaluator.time_files([self._draft])
+        except Exception as error:  # the quantizer's and the runtime's errors share no narrower class
+            raise_if_machine_failed(error)
+            _require_temporary_space(_TEMPORARY_COPIES * len(self._graph.content))
+            reason = f"{self._runtime.name} cannot quantize this graph ({cause_of(error)})."
+            self._store.skipped[self._quantized] = reason
+            return False
+        if not self._is_useful(ms, float_ms):
+            self._store.skipped[self._quantized] = f"It took {ms:.3g} ms here, against {float_ms:.3g} ms in float."
+            return False
+        self._store.mark_used(self._quantized)
+        trial = self._add(self._draft, self._quantized, ms, "weights and activations")
+        if self._evaluator.result(trial).accepted:
+            return True
+        float_outputs = self._outputs(self._float_file)
+        original_outputs = self._outputs(self._store.file(self._store.original))
+        rounding_error = self._task.distance(self._outputs(self._store.file(trial)), float_outputs)
+        if rounding_error < tuning.LEAST_ROUNDING_ERROR * self._task.distance(float_outputs, original_outputs):
+            return True  # the loss comes from the cuts
+        ranges = min(tuning.MOST_LAYER_RANGES, int((deadline - budget.now()) / build_seconds))
+        return self._add_partly_quantized(ranges, float_outputs, float_ms)
+
+    def _add_partly_quantized(self, ranges: int, float_outputs: Tensor, float_ms: float) -> bool:
+        """Return whether a file with its fragile layers in float is useful and within the limit."""
+
+        def error_with(layers_in_float: Collection[str]) -> float:
+            self._build(layers_in_float)
+            return float(self._task.distance(self._outputs(self._draft), float_outputs))
+
+        layers = self._runtime.layer_names(self._graph)
+        fragile = fragile_layers(layers, ranges, error_with)
+        if not fragile:
+            return False
+        self._build(fragile)
+        (ms,) = self._evaluator.time_files([self._draft])
+        if not self._is_useful(ms, float_ms):
+            return False
+        detail = f"with {len(fragile)} of {len(layers)} layers left in float"
+        return self._evaluator.result(self._add(self._draft, self._quantized, ms, detail)).accepted
+
+    def _build(self, layers_in_float: Collection[str] = ()) -> None:
+        plan = PrecisionPlan(self._quantized, dict.fromkeys(layers_in_float, self._float))
+        self._runtime.build(self._graph, plan, self._draft)
+
+    def _is_useful(self, ms: float, float_ms: float) -> bool:
+        """A quantized file that is no faster may still be the only one that is small enough."""
+        most_bytes = self._evaluator.targets.bytes
+        is_float_too_large = most_bytes is not None and len(self._graph.content) > most_bytes
+        return ms < tuning.CLEAR_GAIN * float_ms or is_float_too_large
+
+    def _outputs(self, path: Path) -> Tensor:
+        inputs = self._task.validation_sample(tuning.FRAGILITY_EXAMPLES)
+        with self._runtime.open(path) as session:
+            return session.run(inputs.split(self._evaluator.targets.batch))[0]
+
+    def _add(self, path: Path, precision: str, ms: float, detail: str | None) -> Trial:
+        """Move a file into the store, and return its trial. An earlier call may have made the very same file."""
+        for trial in self._store.trials:
+            if trial.network == self._template.network and trial.bytes == path.stat().st_size:
+                return trial
+        last_step = [{"technique": precision, "detail": detail}] if detail else []
+        trial = replace(
+            self._template,
+            number=len(self._store.trials),
+            precision=precision,
+            steps=[*self._template.steps, *last_step],
+            depends_on_batch=self._runtime.depends_on_batch(path),
+            measurements={},
+        )
+        path.replace(self._store.file(trial))
+        self._evaluator.add(trial, self._started, ms)
+        return trial
+
+
+def fragile_layers(layers: Sequence[str], ranges: int, error_with: Callable[[set[str]], float]) -> set[str]:
+    """Return the layers that cause most of the rounding error. `error_with` takes the layers to leave in float.
+
+    The layers are split into `ranges` runs of neighbours, and each run is quantized alone. At most half are returned.
+    """
+    ranges = min(len(layers), ranges)
+    if ranges < 2:
+        return set()
+    runs = [{layers[index] for index in run} for run in np.array_split(np.arange(len(layers)), ranges)]
+    errors = [error_with(set(layers) - run) for run in runs]
+    worst_first = sorted(range(ranges), key=lambda index: errors[index], reverse=True)
+    unexplained = tuning.FRAGILE_ERROR_FRACTION * sum(errors)
+    fragile: set[str] = set()
+    for index in worst_first[: (ranges + 1) // 2]:
+        if unexplained > 0:
+            fragile |= runs[index]
+            unexplained -= errors[index]
+    return fragile
+
+
+def _require_temporary_space(size: int) -> None:
+    """A quantizer works through temporary files, and reports one that was cut short as a damaged graph."""
+    folder = tempfile.gettempdir()
+    if shutil.disk_usage(folder).free < size:
+        raise OutOfResources(
+            f"The disk of the temporary folder {folder} is full.\nFree some space, or set TMPDIR to another folder."
+        )

@@ -1,0 +1,173 @@
+"""The interface of a task: all that depends on the kind of model, on its data and on its metric."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+from torch import Tensor, nn
+
+from shrinker.core.sections import Section
+from shrinker.passes.distillation import Student, TrainingSet
+from shrinker.runtimes.base import NetworkSession, Signature
+from shrinker.tasks.drops import Drop
+
+Session = TypeVar("Session")
+Examples = TypeVar("Examples", bound=TrainingSet)
+
+VALIDATION = "validation"
+TEST = "test"
+
+
+@dataclass(frozen=True)
+class Candidate(Generic[Session]):
+    """What a task gets of a trial. Number 0 is the original."""
+
+    number: int
+    file: Callable[[], Path]
+    open: Callable[[], AbstractContextManager[Session]]
+    depends_on_batch: bool
+    """Whether its output for one example depends on the others in the batch."""
+    measurements: dict[str, Any]
+    """The task may keep anything here that JSON can hold. A later call finds it again."""
+    folder: Path
+    """For what is too large for that. Files that start with the number and a dot belong to this candidate."""
+
+
+class ClassScore(NamedTuple):
+    value: float
+    drop: Drop
+
+
+@dataclass(frozen=True)
+class Scores:
+    """How one candidate does on one split."""
+
+    value: float
+    """The task's metric."""
+    drop: Drop
+    divergence: float
+    """The KL divergence from the original."""
+    other_limits: Mapping[str, float] = field(default_factory=dict)
+    """The task's further conditions, by name. Each has the least `max_drop` at which the candidate passes it."""
+    by_class: Mapping[int, ClassScore] = field(default_factory=dict)
+
+
+class Wording(Protocol):
+    """The parts of a report that depend on the task."""
+
+    metric: str
+    """Such as "accuracy"."""
+    metric_unit: str
+    """Follows the metric's name on an axis."""
+    drop_range: tuple[float, float]
+    """The least and the greatest drop that is possible."""
+    advice_after_test_failure: str
+
+    def value_after(self, original_value: float, drop: float) -> float:
+        """Return the metric of a model that has lost `drop`."""
+
+    def data(self) -> str:
+        """Describe the data that is used, in one line."""
+
+    def validation_data(self) -> str:
+        """Return words such as "500 validation images"."""
+
+    def score(self, scores: Scores) -> str:
+        """Return a few words for a line of progress or a table."""
+
+    def test_change(self, original: Scores, chosen: Scores) -> str:
+        """Finish the sentence "The file is faster and smaller, and ..."."""
+
+    def test_failure(self, chosen: Scores, limit: float) -> str | None:
+        """Say how the scores on the test set break the limit, if they do."""
+
+    def validation_change(self, drop: Drop) -> str:
+        """Begin a sentence that says what was measured on which validation data."""
+
+    def confidence(self, drop: Drop, highest_drop: float, limit: float) -> str:
+        """Say whether the interval, which ends at `highest_drop`, is surely within the limit."""
+
+    def doubt(self, original: Scores) -> str | None:
+        """Say why even a result that meets its targets means little, if that is so."""
+
+    def notes(self, original: Scores) -> list[str]:
+        """Return what the user should read before trusting the result."""
+
+    def sections(self, report: Mapping[str, Any]) -> list[Section]:
+        """Return the task's own sections of the page."""
+
+
+class Task(Protocol[Session]):
+    """What every search strategy needs. `Session` is what the runtime opens a file as."""
+
+    @property
+    def dataset(self) -> str: ...
+
+    @property
+    def wording(self) -> Wording: ...
+
+    def limit_scoring(
+        self,
+        original: Candidate[Session],
+        example_seconds: float,
+        seconds: float,
+        sizes: dict[str, int],
+        may_grow: bool,
+    ) -> None:
+        """Decide how much data each candidate is scored on, in a search of `seconds`.
+
+        The original takes `example_seconds` for one example on all cores. `sizes` is the store's record of the
+        decision, which the task fills in. Sizes that are there already may be raised only if `may_grow`.
+        """
+
+    def evaluate(self, candidate: Candidate[Session], original: Candidate[Session], split: str) -> Scores:
+        """Score a file on VALIDATION or TEST. The original is always scored first."""
+
+    def report_fields(
+        self, original: Candidate[Session], chosen: Candidate[Session], test_scores: tuple[Scores, Scores]
+    ) -> dict[str, Any]:
+        """Return the task's own entries of report.json."""
+
+    def extra_files(self) -> dict[str, bytes]:
+        """Return further files for the user, by name."""
+
+
+class TrainableTask(Task[NetworkSession], Protocol[Examples]):
+    """A task whose networks can be cut and then distilled. Batches are on the CPU."""
+
+    @property
+    def signature(self) -> Signature: ...
+
+    @property
+    def training_size(self) -> int: ...
+
+    @property
+    def validation_size(self) -> int: ...
+
+    @property
+    def test_size(self) -> int: ...
+
+    def sample(self, count: int) -> Tensor:
+        """Return so many training inputs, which represent all classes. If there are too few, they repeat."""
+
+    def validation_sample(self, count: int) -> Tensor:
+        """Return the first validation inputs."""
+
+    def distance(self, outputs: Tensor, reference: Tensor) -> Tensor:
+        """Return how far a batch of outputs is from the reference's, as one differentiable number."""
+
+    def targets_of(self, model: nn.Module, inputs: Tensor) -> Tensor:
+        """Return what a student learns from a teacher in PyTorch: one row for each input, on the CPU."""
+
+    def targets_of_file(self, session: NetworkSession, inputs: Tensor) -> Tensor:
+        """Return the same from a file that was opened with its features."""
+
+    def with_more_examples(
+        self, examples: Examples | None, targets_of: Callable[[Tensor], Tensor], numbers: Sequence[int], seed: int
+    ) -> Examples:
+        """Return `examples` and one new example for each of `numbers`, which count up through the whole search."""
+
+    def student(self, model: nn.Module, examples: Examples) -> Student:
+        """Return `model` with its distillation loss."""

@@ -1,0 +1,61 @@
+"""What a candidate has lost in single classes. Mean accuracy hides that: a class of 1% can lose all for one point."""
+
+from statistics import NormalDist
+
+import torch
+from torch import Tensor
+
+from shrinker.loading.images.class_balance import in_turns, rare_classes
+from shrinker.loading.images.splits import ImageData, Split
+from shrinker.tasks.drops import Drop
+
+CLASS_FACTOR = 5
+"""A class may lose this many times the points that the mean may."""
+_MOST_RARE_IMAGES = 200
+_ENOUGH_FOR_A_CLASS = 30
+
+
+def drops_by_class(original: Tensor, candidate: Tensor, labels: Tensor) -> dict[int, Drop]:
+    """Return each class's drop. All three tensors hold class numbers, as views x images."""
+    members = {label: labels[0] == label for label in labels[0].unique().tolist()}
+    return {
+        label: Drop.between(original[:, chosen], candidate[:, chosen], labels[:, chosen])
+        for label, chosen in members.items()
+    }
+
+
+def largest_certain_drop(drops: dict[int, Drop]) -> float:
+    """Return the largest loss of any class that luck does not explain, at 95% for all classes at once."""
+    errors = NormalDist().inv_cdf(1 - 0.05 / len(drops))
+    return max(drop.points - errors * drop.standard_error for drop in drops.values())
+
+
+def rare_splits(data: ImageData) -> dict[str, Split]:
+    """Return the rare classes' validation images. If those are very few, training images are checked as well."""
+    rare = torch.tensor(rare_classes(data.train.labels), dtype=torch.long)
+    splits = {"rare_validation": _of_classes(data.validation, rare)}
+    if len(splits["rare_validation"]) < _ENOUGH_FOR_A_CLASS * len(rare):
+        splits["rare_training"] = _of_classes(data.train, rare)
+    return {name: split for name, split in splits.items() if len(split)}
+
+
+def _of_classes(split: Split, classes: Tensor) -> Split:
+    chosen = torch.isin(split.labels, classes).nonzero().flatten()
+    chosen = chosen[in_turns(split.labels[chosen])[:_MOST_RARE_IMAGES]]
+    return Split(split.images[chosen], split.labels[chosen])
+
+
+def rare_drop(original: Tensor, candidate: Tensor, labels: Tensor, usual_probability_drop: float) -> float:
+    """Return the points that the rare classes lose together, from logits as views x images x classes.
+
+    A few images can all stay right by luck. The probability of the true class falls before the answer changes, so
+    that counts too, as far as it falls further than it does for the other classes.
+    """
+    drop = Drop.between(original.argmax(dim=-1), candidate.argmax(dim=-1), labels[None])
+    return max(drop.points, probability_drop(original, candidate, labels) - max(0, usual_probability_drop))
+
+
+def probability_drop(original: Tensor, candidate: Tensor, labels: Tensor) -> float:
+    """Return the points by which the mean probability of the true class has fallen."""
+    lost = original.softmax(dim=-1) - candidate.softmax(dim=-1)
+    return 100 * float(lost[:, torch.arange(len(labels)), labels].mean())

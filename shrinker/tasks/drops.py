@@ -1,0 +1,57 @@
+"""How much a candidate has lost, and how sure that is."""
+
+import math
+from dataclasses import dataclass
+from statistics import NormalDist
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Drop:
+    """A loss against the original, in the unit of `max_drop`.
+
+    It is a paired comparison: only the examples on which the two models differ carry noise.
+    """
+
+    points: float
+    standard_error: float
+    unaltered_points: float
+    """On the examples as they are, if `points` is a mean over altered views of them."""
+    examples: int
+
+    @classmethod
+    def between(cls, original: Tensor, candidate: Tensor, labels: Tensor) -> "Drop":
+        """Return the drop in accuracy, from predicted classes as views x examples.
+
+        An example's views are not independent, so they count as one. One more example is counted as differing
+        (Agresti and Min, 2005), so that the standard error is never zero.
+        """
+        lost = (original == labels).double() - (candidate == labels).double()
+        examples = lost.shape[1]
+        by_example = lost.mean(dim=0)
+        squared_deviations = float((by_example - by_example.mean()).square().sum())
+        return cls(
+            points=100 * float(by_example.sum()) / examples,
+            standard_error=100 * math.sqrt(squared_deviations + 1) / examples,
+            unaltered_points=100 * float(lost[0].sum()) / examples,
+            examples=examples,
+        )
+
+    def allowance(self, tried: int) -> float:
+        """Return how much too well the luckiest of `tried` candidates and the original is expected to score.
+
+        That is the expected maximum of normal draws, by Blom's formula. Candidates share about half of their
+        variance, the original's own luck, and picking among them cannot exploit that half.
+        """
+        draws = tried + 1
+        return NormalDist().inv_cdf((draws - 0.375) / (draws + 0.25)) * self.standard_error / math.sqrt(2)
+
+    def cautious(self, tried: int) -> float:
+        """Return the drop with the allowance added. A student that seems to beat its teacher is only half believed."""
+        believed = max(self.points, self.points / 2)
+        return max(self.unaltered_points, believed + self.allowance(tried))
+
+    def margin(self, tried: int) -> float:
+        """Return half the width of a 95% interval that holds for all of `tried` candidates at once (Bonferroni)."""
+        return NormalDist().inv_cdf(1 - 0.025 / tried) * self.standard_error
