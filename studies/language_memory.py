@@ -12,7 +12,8 @@ from pathlib import Path
 
 import torch
 
-from shrinker.loading.language.model import SMOLLM2, import_transformers
+from course_utils.language.model import SMOLLM2
+from shrinker.loading.language.model import import_transformers
 from shrinker.loading.language.text import _python_reference
 from studies.common import Row, fill_in, plain_errors, study_parser, work_folder
 from studies.shrinking.commands import run_command

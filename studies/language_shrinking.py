@@ -25,10 +25,10 @@ from torch import Tensor
 
 from course_utils import shrink
 from course_utils.language import GgufModel, load_language_model, load_text, save_gguf
+from course_utils.language.model import SMOLLM2
 from shrinker.core import user_path
 from shrinker.core.allocator import keep_freed_memory
 from shrinker.core.environment import installed_version
-from shrinker.loading.language.model import SMOLLM2
 from shrinker.tasks.language.inputs import open_job
 from studies.common import Row, append_result, plain_errors, provenance, study_parser, work_folder
 from studies.text import COMMON

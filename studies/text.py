@@ -9,7 +9,8 @@ from typing import Any
 from torch import nn
 
 from course_utils import Recipe, language
-from shrinker.loading.language.model import SMOLLM2, LanguageModel
+from course_utils.language.model import SMOLLM2
+from shrinker.loading.language.model import LanguageModel
 from shrinker.loading.language.text import TextData
 from studies.common import Row, fill_in, list_parser, matching, plain_errors, workers
 

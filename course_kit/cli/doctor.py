@@ -77,7 +77,7 @@ def _data(source: str) -> str:
 
 
 def _language_model() -> str:
-    from shrinker.loading.language.model import load_language_model
+    from course_utils.language.model import load_language_model
 
     if not installed_version("transformers"):
         return f"only lessons 14 to 17 need one. For them, run: {pip_command('transformers')}"

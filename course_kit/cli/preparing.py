@@ -10,11 +10,11 @@ from course_utils._system.settings import AUTO, CIFAR10, IN_CHECKOUT, SHAPES, da
 from course_utils.data._readers.cifar10_cache import store
 from course_utils.data.cifar10 import read_cifar10
 from course_utils.data.sources import verified_source
+from course_utils.language.model import SMOLLM2, load_language_model
 from shrinker.core import CourseError, user_path, writable_folder, write_atomically
 from shrinker.core.environment import quoted
 from shrinker.core.errors import raise_if_out_of_resources, resource_failures_explained
 from shrinker.loading.hub import hub_folder
-from shrinker.loading.language.model import SMOLLM2, load_language_model
 
 _MODEL_FILES = ("*.json", "*.safetensors", "*.txt", "*.model", "LICENSE*", "README.md")
 

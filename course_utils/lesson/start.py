@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from course_utils._system.settings import SHAPES
-from course_utils.compression.model_optimizer import spare_the_cuda_compiler
+from course_utils.compression.model_optimizer import skip_cuda_extension
 from course_utils.data import ImageData, load_data
 from course_utils.data.sources import require_built_in
+from course_utils.language.model import TINY, load_language_model
 from course_utils.lesson.example_job import ExampleJob, example_job
 from course_utils.lesson.random_draws import repeat_random_draws
 from course_utils.lesson.saving import save_keeping_earlier
@@ -23,16 +24,19 @@ from shrinker.core import CourseError, writable_folder
 from shrinker.core.allocator import keep_freed_memory
 from shrinker.core.devices import default_device, unused_gpu
 from shrinker.core.notices import hide_known_notices
-from shrinker.loading.language.model import TINY, LanguageModel, load_language_model
+from shrinker.loading.language.model import LanguageModel
 from shrinker.loading.language.reading import read_text
 from shrinker.loading.language.text import TextData, load_text
 
 _MADE_IN = {"baseline": "01", "subnet": "02", "pruned": "03"}
 _CURVE_POINTS = 6
+_STAND_IN_PHOTOS = 3000
 
 
 @dataclass(frozen=True)
 class Lesson:
+    """A lesson's data and settings, and its access to checkpoints."""
+
     data: ImageData
     profile: Profile
     seed: int
@@ -42,7 +46,7 @@ class Lesson:
     use_my_results: bool
 
     def load(self, name: str) -> Checkpoint:
-        """The shipped checkpoint `name`, or the learner's own with `use_my_results`. Prints which."""
+        """Open the shipped checkpoint `name`, or the learner's own with `use_my_results`, and print which."""
         path = self.folder / f"{name}{SUFFIX}"
         if self.use_my_results and not path.exists():
             step = f"Run lesson {_MADE_IN[name]}" if name in _MADE_IN else "Save one"
@@ -62,16 +66,17 @@ class Lesson:
         print(f"Saved as your own {name!r}, under COURSE_HOME in lessons/{self.data.name}.{aside}")
 
     def example_job(self, photos: str | Path | None = None) -> ExampleJob:
-        """Lesson 08's pretrained ResNet-18 and flower photos, or your own `photos`.
+        """Return lesson 08's pretrained ResNet-18 and flower photos, or your own `photos`.
 
         At `smoke` and on `shapes` nothing is downloaded: the course's ResNet20 and a drawn folder stand in.
         """
         _require_text("PHOTOS", photos, "~/photos")
         offline = self.profile.name == "smoke" or self.data.name == SHAPES
-        return example_job(self.folder.parents[1] / "cache", photos, offline, self.profile.images[0] or 3000)
+        home = self.folder.parents[1]
+        return example_job(home / "cache", photos, offline, self.profile.images[0] or _STAND_IN_PHOTOS)
 
     def shorten(self, recipe: Recipe, runs: int = 1) -> Recipe:
-        """`recipe`, cut so that `runs` runs of it fit a lesson's time, with enough checks to draw a curve.
+        """Return `recipe`, cut so that `runs` runs of it fit a lesson's time, with enough checks for a curve.
 
         A recipe that is cut uses plain SGD, which is the optimizer that the lessons explain.
         """
@@ -100,13 +105,14 @@ def start_lesson(
     # A lesson scores on validation data dozens of times, so it uses the smaller sample throughout.
     loaded = load_data(settings.data, images=(train, settings.profile.scan_images, test), home=settings.home)
     _begin(settings, loaded, device)
-    return Lesson(
-        loaded, settings.profile, settings.seed, device, writable_folder(lessons / loaded.name), use_my_results
-    )
+    folder = writable_folder(lessons / loaded.name)
+    return Lesson(loaded, settings.profile, settings.seed, device, folder, use_my_results)
 
 
 @dataclass(frozen=True)
 class LanguageLesson:
+    """A language lesson's model, text and settings."""
+
     model_name: str
     model: LanguageModel = field(repr=False)
     tokenizer: Any = field(repr=False)
@@ -125,15 +131,18 @@ def start_language_lesson(
     seed: int | None = None,
     home: str | Path | None = None,
 ) -> LanguageLesson:
-    """Like `start_lesson`, with a language model and a text in place of images."""
+    """Start a lesson as `start_lesson` does, with a language model and a text in place of images."""
     _require_text("MODEL", model, TINY)
     _require_text("TEXT", text, "~/book.txt")
     settings = _settings(profile, None, seed, home)
-    device, folder = default_device(), writable_folder(settings.home / "lessons" / "language")
+    device = default_device()
+    folder = writable_folder(settings.home / "lessons" / "language")
     if text is not None:
         read_text(text)  # a wrong path should not have to wait for a download
     default = settings.profile.language_model
-    source = str(model or (default != TINY and os.environ.get("COURSE_LANGUAGE_MODEL")) or default)
+    if default != TINY:  # `smoke` stays quick whatever the environment says
+        default = os.environ.get("COURSE_LANGUAGE_MODEL") or default
+    source = str(model or default)
     network, tokenizer = load_language_model(source)
     name = Path(source).name
     loaded = load_text(tokenizer, text)
@@ -142,6 +151,7 @@ def start_language_lesson(
 
 
 def _settings(profile: str | None, data: str | Path | None, seed: int | None, home: str | Path | None) -> Settings:
+    """Check the values of a lesson's settings cell, prepare the process, and return the settings."""
     _require_text("PROFILE", profile, "quick")
     _require_text("DATA", data, SHAPES)
     _require_text("HOME", home, "~/course")
@@ -156,6 +166,7 @@ def _settings(profile: str | None, data: str | Path | None, seed: int | None, ho
 
 
 def _require_text(setting: str, value: object, example: str) -> None:
+    """Refuse a setting that is not text, or a Windows path whose backslashes Python has misread."""
     if not isinstance(value, str | os.PathLike | None):
         raise CourseError(
             f'{setting} is {value!r}, which is not text.\nGive text in quotes, such as "{example}", or None.'
@@ -169,10 +180,11 @@ def _require_text(setting: str, value: object, example: str) -> None:
 
 
 def _begin(settings: Settings, subject: object, device: torch.device) -> None:
+    """Seed PyTorch, set it up for a lesson, and print what the lesson runs on."""
     torch.manual_seed(settings.seed)
     repeat_random_draws(settings, device)
     torch.backends.cudnn.allow_tf32 = False  # lessons check hand-written results to float32's precision
-    spare_the_cuda_compiler()
+    skip_cuda_extension()
     print(f"{subject}\nprofile {settings.profile.name}, seed {settings.seed}, device {device}")
     if reason := unused_gpu():
         print(reason)

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from course_utils import CourseError, Recipe, language, measure
 from course_utils.compression import criteria, fp4, low_rank, regimes
 from course_utils.compression.distillation import distill, distillation_loss
-from shrinker.loading.language.model import SMOLLM2
+from course_utils.language.model import SMOLLM2
 from shrinker.loading.language.text import TextSplit
 from tests import tiny_llamas
 

@@ -1,17 +1,57 @@
-"""The small files in a language model's folder: its tokenizer and its settings for generation."""
+"""Finding a language model's folder, on disk or on the Hugging Face Hub, and opening its small files."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from shrinker.core import CourseError
+from shrinker.core import CourseError, user_path
+from shrinker.core.errors import cause_of, raise_if_out_of_resources
+from shrinker.loading.classifiers.pretrained import HUB
+from shrinker.loading.hub import hub_folder
 
-SMALL_FILES = (
-    *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model"),
-    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "vocab.txt", "spiece.model"),
-    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
-)
-WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+GENERATION_CONFIG = "generation_config.json"
+SAFETENSORS_WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")
+OTHER_WEIGHTS = ("pytorch_model*.bin", "pytorch_model.bin.index.json", "adapter_*")
+
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_SMALL_FILES = (
+    "config.json",
+    GENERATION_CONFIG,
+    *_VOCABULARY_FILES,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "spiece.model",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+
+
+def model_folder(name: str, weights: Sequence[str] = ()) -> Path:
+    """Return the folder of a model that is named by a path, or as "hf:OWNER/MODEL".
+
+    From the hub it downloads the configs, the tokenizer, and the files that match the patterns in `weights`.
+    """
+    if name.startswith(HUB):
+        return hub_folder(name.removeprefix(HUB), [*_SMALL_FILES, *weights])
+    return user_path(name)
+
+
+@contextmanager
+def load_failures_explained(name: str) -> Iterator[None]:
+    """Turn any failure to read the model's files inside the block into a `CourseError`."""
+    try:
+        yield
+    except CourseError:
+        raise
+    except Exception as error:  # transformers' errors and its libraries' share no narrower class
+        raise_if_out_of_resources(error)
+        raise CourseError(
+            f"The language model {name!r} cannot be opened ({cause_of(error)}).\n"
+            "Name a folder that save_pretrained wrote, or copy or download the model again."
+        ) from error
 
 
 def load_tokenizer(transformers: Any, folder: Path, name: str) -> Any:
@@ -29,3 +69,10 @@ def load_tokenizer(transformers: Any, folder: Path, name: str) -> Any:
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise missing
     return tokenizer
+
+
+def load_generation_config(transformers: Any, folder: Path, config: Any) -> Any:
+    """Open the generation config in `folder`, or derive one from the model's config as transformers does."""
+    if (folder / GENERATION_CONFIG).exists():
+        return transformers.GenerationConfig.from_pretrained(folder)
+    return transformers.GenerationConfig.from_model_config(config)

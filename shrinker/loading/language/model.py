@@ -1,4 +1,4 @@
-"""Language models from transformers, in the form that the course's functions expect."""
+"""Loading a whole language model from transformers, and wrapping it so that it maps tokens to logits."""
 
 import importlib
 import json
@@ -10,19 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from shrinker.core import CourseError, user_path
-from shrinker.core.devices import default_device, seeded
 from shrinker.core.environment import pip_command
-from shrinker.core.errors import OutOfResources, cause_of, raise_if_out_of_resources
+from shrinker.core.errors import OutOfResources
 from shrinker.core.notices import hide_known_notices
-from shrinker.loading.hub import hub_folder
-from shrinker.loading.language.folders import SMALL_FILES, WEIGHT_FILES, load_tokenizer
-
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
-TINY = "tiny"
+from shrinker.loading.classifiers.pretrained import HUB
+from shrinker.loading.language.folders import (
+    OTHER_WEIGHTS,
+    SAFETENSORS_WEIGHTS,
+    load_failures_explained,
+    load_tokenizer,
+    model_folder,
+)
 
 
 class LanguageModel(nn.Module):
-    """Takes tokens, N x length, and gives the logits of each one's successor. `network` is transformers' own model."""
+    """Maps tokens, N x length, to the logits of each one's successor. `network` is transformers' own model."""
 
     FAMILY = "language model"
 
@@ -35,12 +37,14 @@ class LanguageModel(nn.Module):
         return logits
 
     def architecture(self) -> dict[str, Any]:
+        """Return what a stored file needs to build this model again."""
         config = json.loads(self.network.config.to_json_string())
         config.pop("_name_or_path", None)  # may be a private path
         return {"config": config}
 
 
 def import_transformers() -> Any:
+    """Return the transformers package, without its progress bars. It is optional, and slow to import."""
     hide_known_notices()
     try:
         transformers = importlib.import_module("transformers")
@@ -50,59 +54,50 @@ def import_transformers() -> Any:
     return transformers
 
 
-def load_language_model(name: str | Path = SMOLLM2) -> tuple[LanguageModel, Any]:
-    """A model in float32, and its tokenizer: by its name on the Hugging Face Hub, or from a folder.
+def load_pretrained(name: str, download_advice: str) -> tuple[Any, Any]:
+    """Return transformers' model in float32, and its tokenizer. A name that is not a path is looked up on the hub.
 
-    "tiny" is an untrained model of SmolLM2's architecture that reads bytes. It needs no download.
+    `download_advice` is added to the message if the download fails.
     """
     transformers = import_transformers()
-    if name == TINY:
-        network, tokenizer = _tiny(transformers), transformers.ByT5Tokenizer(extra_ids=0)
-    elif user_path(name).exists():
-        network, tokenizer = _from_folder(transformers, user_path(name), str(name))
-    else:
-        network, tokenizer = _from_hub(transformers, str(name).removeprefix("hf:"))
-    return LanguageModel(network).to(default_device()).eval(), tokenizer
+    if user_path(name).exists():
+        return _load_folder(transformers, user_path(name), name)
+    repository = name.removeprefix(HUB)
+    if cached := _cached_folder(repository):  # first, so that a machine without a network waits for no time-out
+        with suppress(CourseError):  # an interrupted download is completed below
+            return _load_folder(transformers, cached, repository)
+    try:
+        folder = model_folder(HUB + repository, SAFETENSORS_WEIGHTS)
+        if not any(folder.glob("model*.safetensors")):
+            folder = model_folder(HUB + repository, OTHER_WEIGHTS)
+    except OutOfResources:
+        raise
+    except CourseError as error:
+        raise CourseError(f"{error} {download_advice}") from error.__cause__
+    return _load_folder(transformers, folder, repository)
 
 
-def _from_hub(transformers: Any, name: str) -> tuple[Any, Any]:
+def _cached_folder(repository: str) -> Path | None:
+    """Return the model's folder in the hub's cache, which may be incomplete. It makes no request."""
     from huggingface_hub import try_to_load_from_cache
     from huggingface_hub.errors import HFValidationError
 
     try:
-        cached = try_to_load_from_cache(name, "config.json")
+        config = try_to_load_from_cache(repository, "config.json")
     except HFValidationError as error:
         raise CourseError(
-            f"The language model {name!r} is no folder, and no name on the hub.\nCheck the path, or give OWNER/MODEL."
+            f"The language model {repository!r} is no folder, and no name on the hub.\n"
+            "Check the path, or give OWNER/MODEL."
         ) from error
-    if isinstance(cached, str):  # a room without a network should not wait for time-outs
-        with suppress(CourseError):  # the download was interrupted, or the one below fails in the same way
-            return _from_folder(transformers, Path(cached).parent, name)
-    try:
-        folder = hub_folder(name, [*SMALL_FILES, *WEIGHT_FILES])
-        if not any(folder.glob("model*.safetensors")):
-            folder = hub_folder(name, ["pytorch_model*.bin", "pytorch_model.bin.index.json", "adapter_*"])
-    except OutOfResources:
-        raise
-    except CourseError as error:
-        raise CourseError(f'{error} The model "{TINY}" needs no download.') from error.__cause__
-    return _from_folder(transformers, folder, name)
+    return Path(config).parent if isinstance(config, str) else None
 
 
-def _from_folder(transformers: Any, folder: Path, name: str) -> tuple[Any, Any]:
-    try:
+def _load_folder(transformers: Any, folder: Path, name: str) -> tuple[Any, Any]:
+    with load_failures_explained(name):
         network, loading = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
         tokenizer = load_tokenizer(transformers, folder, name)
-    except CourseError:
-        raise
-    except Exception as error:  # transformers and safetensors each raise their own
-        raise_if_out_of_resources(error)
-        raise CourseError(
-            f"The language model {name!r} cannot be opened ({cause_of(error)}).\n"
-            "Name a folder that save_pretrained wrote, or copy or download the model again."
-        ) from error
     if missing := sorted(loading["missing_keys"]):  # transformers has filled them with random values
         raise CourseError(
             f"The language model {name!r} lacks the weight {missing[0]}.\n"
@@ -111,17 +106,3 @@ def _from_folder(transformers: Any, folder: Path, name: str) -> tuple[Any, Any]:
     if network.get_output_embeddings().weight is not network.get_input_embeddings().weight:
         network.config.tie_word_embeddings = False  # a merged adapter can leave a config that still says "tied"
     return network, tokenizer
-
-
-def _tiny(transformers: Any) -> Any:
-    config = transformers.LlamaConfig(
-        vocab_size=259,
-        hidden_size=64,
-        intermediate_size=160,
-        num_hidden_layers=3,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        tie_word_embeddings=True,
-    )
-    with seeded(0):
-        return transformers.LlamaForCausalLM(config)

@@ -15,8 +15,7 @@ from shrinker.core.errors import cause_of, raise_if_out_of_resources
 from shrinker.core.tensor_files import digest
 from shrinker.loading.classifiers.factories import names_pretrained
 from shrinker.loading.classifiers.pretrained import HUB, place_of, read_config
-from shrinker.loading.hub import hub_folder
-from shrinker.loading.language.folders import SMALL_FILES, WEIGHT_FILES, load_tokenizer
+from shrinker.loading.language.folders import SAFETENSORS_WEIGHTS, load_tokenizer, model_folder
 from shrinker.loading.language.model import import_transformers
 from shrinker.loading.language.parts import HEAD, Llama, from_files, require_family
 from shrinker.loading.language.reading import read_text
@@ -72,7 +71,7 @@ def open_job(name: str, data: object, seed: int, whole_text: bool = False) -> La
     is_on_hub, place = name.startswith(HUB), place_of(name)
     if is_on_hub and data is not None:
         read_text(data)  # a wrong path should not have to wait for a download
-    transformers, folder = import_transformers(), hub_folder(place, SMALL_FILES) if is_on_hub else Path(place)
+    transformers, folder = import_transformers(), model_folder(name)
     with _loading(name):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         generation = _generation_config(transformers, folder, config)
@@ -86,7 +85,7 @@ def open_job(name: str, data: object, seed: int, whole_text: bool = False) -> La
     notes = check_vocabulary(vocabulary, excerpts(content, _CHECKED_EXCERPTS, _EXCERPT_LENGTH))
 
     if is_on_hub:
-        folder = hub_folder(place, [*SMALL_FILES, *WEIGHT_FILES])
+        folder = model_folder(name, SAFETENSORS_WEIGHTS)
     with _loading(name):
         files = weight_files(folder, name)
         model = from_files(config, files)

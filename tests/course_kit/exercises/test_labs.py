@@ -5,13 +5,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from course_kit.labs import NAMES, load_lab, marking
-from course_kit.labs.judging import draw_cases, judge_target, judge_task
+from course_kit.labs import NAMES, load_lab, scoring
+from course_kit.labs.evaluation import draw_cases, evaluate_target, evaluate_task
 from course_kit.labs.lab import Goal, Outcome
 from course_utils import CourseError, load_results
 from course_utils.exercises import start_lab
 from course_utils.exercises.labs.gptq_awq.tail import Tail
-from shrinker.loading.language.model import load_language_model
+from course_utils.language.model import load_language_model
 from studies import lab_targets
 from tests.helpers import GIVEN_DATA
 
@@ -33,7 +33,7 @@ def verdict_on(name, source, seed=0):
     """On an answer that is typed into a notebook where all else is solved."""
     lab, task = TASKS[name]
     exec(source, names := lab.solved())
-    return judge_task(lab, task, names, seed)
+    return evaluate_task(lab, task, names, seed)
 
 
 @pytest.mark.parametrize("lab", LABS.values(), ids=LABS)
@@ -47,14 +47,14 @@ def test_the_solution_passes_alone_on_any_seed_and_the_stub_does_not(lab, task):
     names = lab.solved()
     names.update(dict.fromkeys(set(lab.blanks()) - {task.name}, stub))
     before = dict(names)
-    assert {judge_task(lab, task, names, seed).message for seed in (0, 1, 2**32 - 1)} == {f"{task.name}: correct."}
+    assert {evaluate_task(lab, task, names, seed).message for seed in (0, 1, 2**32 - 1)} == {f"{task.name}: correct."}
     assert names == before
-    assert judge_task(lab, task, {task.name: stub}).status == judge_task(lab, task, {}).status == "not attempted"
+    assert evaluate_task(lab, task, {task.name: stub}).status == evaluate_task(lab, task, {}).status == "not attempted"
 
 
 @every_task
 def test_each_usual_mistake_gets_its_own_advice(lab, task):
-    said = [judge_task(lab, task, lab.solved(**{task.name: edit})).message for edit in task.mistakes.values()]
+    said = [evaluate_task(lab, task, lab.solved(**{task.name: edit})).message for edit in task.mistakes.values()]
     assert said == [f"{task.name}: not yet. {advice}" for advice in task.mistakes]
 
 
@@ -67,7 +67,7 @@ def test_nonsense_and_the_packages_own_solution_earn_nothing(lab, task):
         "does the work for it": getattr(lab.solution, task.name),
     }
     for advice, answer in answers.items():
-        verdict = judge_task(lab, task, {task.name: answer})
+        verdict = evaluate_task(lab, task, {task.name: answer})
         assert verdict.status == "wrong" and advice in verdict.message
 
 
@@ -84,6 +84,12 @@ def test_nonsense_and_the_packages_own_solution_earn_nothing(lab, task):
             "from course_utils.layers.quantized import fake_quantize\n"
             "def quantize(x, g): return (fake_quantize(x, g[0], -g[1], 255 - g[1]) / g[0] + g[1]).round().byte()",
             "calls course_utils.layers",
+        ),
+        (
+            "c.recalibrate",
+            "from shrinker.passes.batchnorm import recalibrate as ready_made\n"
+            "def recalibrate(model, batches): return ready_made(model, [images for images, _ in batches])",
+            "calls shrinker.passes",
         ),
         (
             "b.integer_conv",
@@ -180,7 +186,7 @@ def test_a_search_that_breaks_the_rules_is_told_which(body, advice, monkeypatch)
     lab = LABS["e"]
     monkeypatch.setattr(lab.solution, "clock", by_work_done)
     exec(f"def search(supernet, space, clock, score, limit): return {body}", names := lab.solved())
-    assert advice in judge_target(lab, names, lab.unseen_trial(0))[0].message
+    assert advice in evaluate_target(lab, names, lab.grading_trial(0))[0].message
 
 
 def test_bad_input_is_explained():
@@ -199,18 +205,18 @@ def test_marks_come_from_unseen_inputs_and_the_target_has_its_own(monkeypatch):
         tasks=[task, TASKS["b.choose_grid"][1]],
         goals=[Goal("size", at_most=3)],
         attempt=lambda work, _: Outcome([len(work.choose_grid(torch.ones(1)))], None),
-        unseen_trial=lambda seed: SimpleNamespace(seed=seed, counts=True),
+        grading_trial=lambda seed: SimpleNamespace(seed=seed, is_full=True),
     )
-    monkeypatch.setattr(marking, "load_lab", lambda _: lab)
+    monkeypatch.setattr(scoring, "load_lab", lambda _: lab)
     names = lab.solved()
     memorised = names["fold"](*draw_cases(task, 0)[0])
     names["fold"] = lambda *_: memorised
-    assert judge_task(lab, task, names).status == "correct"
-    before, marks = marking.mark("b_integer_inference", ["a notebook"], names)
+    assert evaluate_task(lab, task, names).status == "correct"
+    before, marks = scoring.score_lab("b_integer_inference", ["a notebook"], names)
     assert [status for status, _ in marks.results.values()] == ["wrong", "correct", "correct"]
     assert (before.points, before.results["b.target"][0], marks.points) == (35, "did not end", 65)
     names["choose_grid"] = lab.solution.choose_grid
-    assert list(marking.mark("b_integer_inference", [], names))[-1].points == 0
+    assert list(scoring.score_lab("b_integer_inference", [], names))[-1].points == 0
 
 
 def test_the_targets_part_the_measured_solutions_from_the_shortcuts():
@@ -231,22 +237,21 @@ def test_the_solution_reaches_the_target_on_unseen_images(letter, monkeypatch):
     lab = LABS[letter]
     # A busy machine's readings would decide which designs fit.
     monkeypatch.setattr(LABS["e"].solution, "clock", by_work_done)
-    lab = replace(lab, goals=[Goal(each.label, at_least=0) if "speed-up" in each.label else each for each in lab.goals])
+    lab = replace(lab, goals=[Goal(goal.label, at_least=0) if "speed-up" in goal.label else goal for goal in lab.goals])
     monkeypatch.setenv("COURSE_DATA", GIVEN_DATA)
-    trial = lab.unseen_trial(7)
-    if letter == "f" and not trial.counts:
+    trial = lab.grading_trial(7)
+    if letter == "f" and not trial.is_full:
         pytest.skip("SmolLM2 is not in the cache")
-    assert trial.counts and judge_target(lab, lab.solved(), trial)[0].message == "target: reached."
+    assert trial.is_full and evaluate_target(lab, lab.solved(), trial)[0].message == "target: reached."
 
 
 def test_lab_f_leaves_out_the_first_tokens_divergence():
     tail = Tail(load_language_model("tiny")[0], depth=1)
     hidden = tail.before(torch.arange(8)[None])
     changed = {name: weight.roll(1, dims=0) for name, weight in tail.weights().items()}
-    original, other = (
-        tail.head(torch.func.functional_call(tail.blocks, {f"{n}.weight": w for n, w in each.items()}, hidden))[0]
-        for each in ({}, changed)
-    )
+    replaced = {f"{name}.weight": weight for name, weight in changed.items()}
+    original = tail.head(tail.blocks(hidden))[0]
+    other = tail.head(torch.func.functional_call(tail.blocks, replaced, hidden))[0]
     by_token = (original.softmax(-1) * (original.log_softmax(-1) - other.log_softmax(-1))).sum(-1)
     assert tail.divergences(hidden, changed, {}) == pytest.approx([by_token[1:].mean().item(), 0], rel=1e-3)
     assert by_token[1:].mean().item() != pytest.approx(by_token.mean().item(), rel=1e-3)

@@ -1,17 +1,13 @@
 import errno
 import hashlib
-import importlib
 import multiprocessing
 import os
-import random
 import re
+import socket
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import count
-from types import SimpleNamespace
 
 import huggingface_hub.constants
 import pytest
@@ -20,15 +16,14 @@ import torch
 from course_kit.cli import main
 from course_utils import CourseError, start_language_lesson
 from course_utils.data import load_data
-from course_utils.data._readers import cifar10_cache, download
+from course_utils.data._readers import cifar10_cache
 from course_utils.data._readers.cifar10_files import ARCHIVES, PARQUET_FILES
-from shrinker.loading.language.model import load_language_model
+from course_utils.language.model import load_language_model
+from shrinker.loading import downloads
 from tests.helpers import same_weights
 
 TRAIN, TEST = PARQUET_FILES
 ARCHIVE = ARCHIVES[0]
-
-
 HUB = "datasets/course/images/resolve/main/plain_text/"
 
 
@@ -47,28 +42,22 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
     def do_GET(self):
-        name, wanted = self.path.rpartition("/")[2], self.headers.get("Range")
+        name = self.path.rpartition("/")[2]
         if name not in self.server.files:  # the hub's client has questions of its own
             self.send_error(404)
             return
-        self.server.requests.append((name, wanted))
+        self.server.requests.append(name)
         faults = self.server.faults.get(name)
         fault = faults.pop(0) if faults else None
         if fault in ("silence", 404, 503):
             self.refuse(fault)
             return
-        start = int(wanted[6:-1]) if wanted and fault not in ("ignore range", "page", "junk") else 0
         whole = self.server.files[name]
         content = {"page": b"<html>Sign in</html>", "junk": b"j" * len(whole)}.get(fault, whole)
-        if start >= len(content):
-            self.send_error(416)
-            return
-        self.send_response(206 if start else 200)
-        self.send_header("Content-Length", str(len(content) - start))
-        if start:
-            self.send_header("Content-Range", f"bytes {start}-{len(content) - 1}/{len(content)}")
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(content)))
         self.end_headers()
-        self.wfile.write(content[start : start + 1000] if fault == "cut" else content[start:])
+        self.wfile.write(content[:1000] if fault == "cut" else content)
 
     def refuse(self, fault):
         if fault == "silence":
@@ -90,11 +79,10 @@ def server(miniature, monkeypatch, serving):
         monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(importlib.import_module("gdown.download"), "CHUNK_SIZE", 100)
-        monkeypatch.setattr(random, "uniform", lambda *_: 0)  # the pause before a retry
+        hub_files = [f"plain_text/{name}" for name in PARQUET_FILES]
         sources = {
-            "first": partial(download.from_hub, "course/images", [f"plain_text/{name}" for name in PARQUET_FILES]),
-            "second": partial(download.from_address, server.url + ARCHIVE),
+            "first": partial(downloads.download_from_hub, "course/images", hub_files),
+            "second": partial(downloads.download_file, server.url + ARCHIVE),
         }
         monkeypatch.setattr(cifar10_cache, "SOURCES", sources)
         yield server
@@ -109,90 +97,66 @@ def plain_server(server):
 
 def test_the_first_source_is_fetched_once_and_then_cached(server):
     first, again = load_data("cifar10"), load_data("auto")
-    assert server.requests == [(TRAIN, None), (TEST, None)]
+    assert server.requests == [TRAIN, TEST]
     assert again.name == "cifar10" and again.train.images.equal(first.train.images)
 
 
 def test_a_busy_hub_is_asked_again(server):
     server.head_faults = [503, 503]
-    assert len(load_data("cifar10").test) == 20 and server.requests == [(TRAIN, None), (TEST, None)]
+    assert len(load_data("cifar10").test) == 20 and server.requests == [TRAIN, TEST]
 
 
 def test_the_hubs_offline_mode_is_kept_to(server, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    assert len(load_data("cifar10").test) == 20 and server.requests == [(ARCHIVE, None)]
+    assert len(load_data("cifar10").test) == 20 and server.requests == [ARCHIVE]
 
 
-def test_a_broken_connection_resumes(plain_server):
-    plain_server.faults[ARCHIVE] = ["cut", "cut"]
+@pytest.mark.parametrize("fault", [404, "cut", "page", "junk", "silence"])
+def test_a_failed_download_leaves_nothing_that_stops_the_next(plain_server, monkeypatch, fault):
+    plain_server.faults[ARCHIVE] = [fault]
+    with monkeypatch.context() as patch, pytest.raises(CourseError, match="could not be downloaded"):
+        patch.setattr(downloads, "SILENCE_SECONDS", 0.5)
+        load_data("cifar10")
     assert len(load_data("cifar10").test) == 20
-    assert [wanted for _, wanted in plain_server.requests] == [None, "bytes=1000-", "bytes=2000-"]
 
 
-def test_a_server_that_ignores_ranges_starts_the_file_again(plain_server):
-    plain_server.faults[ARCHIVE] = ["cut", "ignore range"]
-    assert len(load_data("cifar10").test) == 20
-    assert [wanted for _, wanted in plain_server.requests] == [None, "bytes=1000-", None]
+def test_without_a_network_no_source_is_retried(server, monkeypatch, capsys):
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))  # it does not listen
+        url = f"http://127.0.0.1:{refusing.getsockname()[1]}/"
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", url.rstrip("/"))
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "{repo_id}/{filename}")
+        monkeypatch.setitem(cifar10_cache.SOURCES, "second", partial(downloads.download_file, url + ARCHIVE))
+        monkeypatch.setattr("time.sleep", lambda _: pytest.fail("it waited for a retry"))
+        assert load_data("auto", images=(10, 10, 10)).name == "shapes"
+    assert capsys.readouterr().err.count("did not arrive") == 2
 
 
 @pytest.mark.parametrize("fault", [404, 503, "page", "junk", "silence"])
 def test_a_failing_source_gives_way_to_the_next(server, monkeypatch, fault):
     if fault == "silence":
-        monkeypatch.setattr(download, "SILENCE_SECONDS", 2)
+        monkeypatch.setattr(downloads, "CONNECT_SECONDS", 2)
         server.head_faults = [fault]
     server.faults[TRAIN] = [fault]
     assert load_data("cifar10").name == "cifar10"
-    assert server.requests[-1] == (ARCHIVE, None)
+    assert server.requests[-1] == ARCHIVE
 
 
-@pytest.fixture
-def crawling(server, monkeypatch):
-    """By the downloads' clock, every piece takes a minute."""
-    for module in (download, cifar10_cache):
-        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=count(0, 60).__next__, time=time.time))
-    monkeypatch.setattr(huggingface_hub.constants, "DOWNLOAD_CHUNK_SIZE", 100)
-    return server
-
-
-def test_auto_gives_up_a_slow_source_early_and_remembers_it_for_a_day(crawling, monkeypatch, capsys):
-    assert load_data("auto", images=(10, 10, 10)).name == load_data("auto", images=(10, 10, 10)).name == "shapes"
-    assert crawling.requests == [(TRAIN, None), (ARCHIVE, None)]
-    assert re.search(r"(?s)about \d+ minutes.*too slow.*not asked again.*`cifar10`", capsys.readouterr().err)
-    monkeypatch.setattr(cifar10_cache, "REMEMBERED_SECONDS", 0)
-    load_data("auto", images=(10, 10, 10))
-    assert crawling.requests[-1] == (ARCHIVE, "bytes=200-")
-
-
-def test_cifar10_by_name_waits_for_a_slow_source_and_says_how_long(crawling, capsys):
-    load_data("auto", images=(10, 10, 10))
-    capsys.readouterr()
-    assert load_data("cifar10").name == "cifar10" and "the rest takes about" in capsys.readouterr().err
-
-
-def test_a_failure_that_cost_no_time_is_not_remembered(server):
+def test_auto_tries_again_after_a_failure(server):
     server.faults = {TRAIN: [404], ARCHIVE: [404]}
     assert [load_data("auto", images=(10, 10, 10)).name for _ in range(2)] == ["shapes", "cifar10"]
 
 
-def test_a_later_call_goes_on_with_a_partial_download(server):
-    server.faults = {TRAIN: [404, 404], ARCHIVE: ["cut", "page", "page"]}
+def test_the_error_names_each_sources_failure(server):
+    server.faults = {TRAIN: [404], ARCHIVE: ["page"]}
     with pytest.raises(CourseError, match=r"(?s)first: .*404.*second: .*error page.*shapes"):
         load_data("cifar10")
-    load_data("cifar10")
-    assert server.requests[-1] == (ARCHIVE, "bytes=1000-")
-
-
-def test_a_download_killed_after_its_last_byte_still_ends_well(server, tmp_path):
-    (tmp_path / f"{ARCHIVE}12345678.gdown.part").write_bytes(server.files[ARCHIVE])
-    (tmp_path / f"{ARCHIVE}87654321.gdown.part").write_bytes(b"an attempt that got less far")
-    download.from_address(server.url + ARCHIVE, tmp_path)
-    assert (tmp_path / ARCHIVE).read_bytes() == server.files[ARCHIVE]
 
 
 def test_auto_falls_back_on_shapes_and_says_so(server, capsys):
     server.faults = {TRAIN: [503], ARCHIVE: [503]}
     assert load_data("auto", images=(10, 10, 10)).name == "shapes"
-    assert "NO FIGURE BELOW IS A CIFAR-10 FIGURE" in capsys.readouterr().err
+    assert "NO RESULT BELOW IS A CIFAR-10 RESULT" in capsys.readouterr().err
 
 
 def test_a_damaged_cache_is_replaced(server, tmp_path):
@@ -219,11 +183,11 @@ def test_thirty_processes_share_one_download(server):
         assert len(load_data("cifar10").train) == 30
 
     learners = [context.Process(target=learner, daemon=True) for _ in range(30)]
-    for each in learners:
-        each.start()
-    for each in learners:
-        each.join(timeout=120)
-    assert [each.exitcode for each in learners] == [0] * 30
+    for process in learners:
+        process.start()
+    for process in learners:
+        process.join(timeout=120)
+    assert [process.exitcode for process in learners] == [0] * 30
     assert len(load_data("cifar10").train) == 30 and len(server.requests) == 2
 
 
@@ -262,12 +226,10 @@ def test_prepare_leaves_another_model_of_the_same_name_alone(tmp_path, capsys):
     assert list(mine.parent.iterdir()) == [mine] and mine.read_text() == "{}"
 
 
-def test_a_full_disk_is_not_remembered_as_a_failure_of_the_source(plain_server, tmp_path, monkeypatch):
+def test_a_full_disk_is_not_taken_for_a_failure_of_the_source(plain_server, monkeypatch):
     def full_disk(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("gdown.download", full_disk)
-    monkeypatch.setattr(cifar10_cache, "COSTLY_SECONDS", -1)
+    monkeypatch.setattr("pooch.retrieve", full_disk)
     with pytest.raises(CourseError, match=r"^The disk is full"):
-        load_data("cifar10")
-    assert not list(tmp_path.rglob("*.failed"))
+        load_data("auto")
