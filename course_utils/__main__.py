@@ -1,3 +1,5 @@
+"""`python -m course_utils` is the command `compression-course`."""
+
 import sys
 
 from course_kit.cli import main

@@ -1,4 +1,4 @@
-"""Reading a study's rows: picking an arm, and telling a real gap from the spread between seeds."""
+"""Reading a study's rows: selecting a method's runs, and telling a real gap from the spread between seeds."""
 
 import math
 import statistics
@@ -13,22 +13,23 @@ from shrinker.core import CourseError
 from shrinker.core.tables import Table
 
 
-class _Arm(list[Any]):
-    """Figures that remember their seeds, so that `gap` can pair them."""
+class _SeededResults(list[Any]):
+    """Results that remember their seeds, so that `gap` can pair them."""
 
     seeds: Sequence[int] = ()
 
 
 def per_seed(rows: Iterable[Mapping[str, Any]], figure: str = "test_accuracy", **settings: Any) -> list[Any]:
-    """The `figure` of the runs that have these `settings`, in the order of their seeds."""
+    """Return the result named `figure` of the runs that have these `settings`, in the order of their seeds."""
     chosen = [row for row in rows if all(row["settings"].get(name) == value for name, value in settings.items())]
     seeds = [row["settings"]["seed"] for row in chosen]
     if not chosen or len(set(seeds)) < len(seeds):
         cause = "Several runs with one seed have" if chosen else "No run has"
-        raise CourseError(f'{cause} the settings {settings}.\nLook at a row\'s "settings", and name one arm by them.')
-    arm = _Arm(row[figure] for row in sorted(chosen, key=lambda row: row["settings"]["seed"]))
-    arm.seeds = sorted(seeds)
-    return arm
+        raise CourseError(f'{cause} the settings {settings}.\nLook at a row\'s "settings", and select one method.')
+    chosen.sort(key=lambda row: row["settings"]["seed"])
+    results = _SeededResults(row[figure] for row in chosen)
+    results.seeds = sorted(seeds)
+    return results
 
 
 @dataclass(frozen=True)
@@ -39,22 +40,24 @@ class Gap:
     margin: float
 
     def verdict(self, within: float | None = None) -> str:
-        """On the claim that the gap is above zero, or that it is `within` so much of zero."""
+        """Say whether the gap is above zero or, with `within`, whether it is no further than that from zero."""
         low, high = self.mean - self.margin, self.mean + self.margin
         if within is None:
             held, failed = low > 0, high < 0
         else:
             held, failed = -within < low and high < within, low > within or high < -within
-        return "held here" if held else "did not hold" if failed else "too close to call"
+        if held:
+            return "held here"
+        return "did not hold" if failed else "too close to call"
 
     def __str__(self) -> str:
         return f"{self.mean:+.2f} ± {self.margin:.2f}" if math.isfinite(self.margin) else f"{self.mean:+.2f} (one seed)"
 
 
 def gap(first: Sequence[float], second: Sequence[float]) -> Gap:
-    """How far the mean of `first` lies above that of `second`.
+    """Return how far the mean of `first` lies above that of `second`.
 
-    Two arms from `per_seed` that have the same seeds get the paired t-test's interval. Any others get Welch's.
+    Two lists from `per_seed` that have the same seeds get the paired t-test's interval. Any others get Welch's.
     """
     difference = statistics.fmean(first) - statistics.fmean(second)
     if min(len(first), len(second)) < 2:
@@ -62,10 +65,11 @@ def gap(first: Sequence[float], second: Sequence[float]) -> Gap:
     if len(set(first)) == len(set(second)) == 1:
         return Gap(difference, 0.0)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Precision loss occurred")  # an arm whose seeds all agree
-        is_paired = isinstance(first, _Arm) and isinstance(second, _Arm) and first.seeds == second.seeds
-        test = stats.ttest_rel(first, second) if is_paired else stats.ttest_ind(first, second, equal_var=False)
-        interval = test.confidence_interval()
+        warnings.filterwarnings("ignore", "Precision loss occurred")  # one method's seeds all agree
+        if isinstance(first, _SeededResults) and isinstance(second, _SeededResults) and first.seeds == second.seeds:
+            interval = stats.ttest_rel(first, second).confidence_interval()
+        else:
+            interval = stats.ttest_ind(first, second, equal_var=False).confidence_interval()
     margin = float(interval.high - interval.low) / 2
     return Gap(difference, margin if math.isfinite(margin) else 0.0)  # every seed gave the same difference
 
@@ -73,10 +77,10 @@ def gap(first: Sequence[float], second: Sequence[float]) -> Gap:
 def summary(
     caption: str, arms: Mapping[str, Sequence[float]], more: Mapping[str, Sequence[object]] | None = None
 ) -> Table:
-    """Each arm's mean test accuracy and its range. `more` adds columns, each with one cell for each arm."""
+    """Return a table of each method's mean test accuracy and range. `more` adds columns, with a cell per method."""
     more = more or {}
-    rows = [
-        (name, len(each), f"{statistics.fmean(each):.2f}%", f"{min(each):.2f} to {max(each):.2f}", *cells)
-        for (name, each), *cells in zip(arms.items(), *more.values(), strict=True)
-    ]
+    rows = []
+    for (name, results), *more_cells in zip(arms.items(), *more.values(), strict=True):
+        spread = f"{min(results):.2f} to {max(results):.2f}"
+        rows.append((name, len(results), f"{statistics.fmean(results):.2f}%", spread, *more_cells))
     return Table(caption, ["arm", "seeds", "mean test accuracy", "range over seeds", *more], rows)

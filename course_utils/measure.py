@@ -43,18 +43,19 @@ IMAGE_SHAPE = (3, 32, 32)
 
 
 def batch_logits(model: nn.Module, split: Examples) -> Iterator[Tensor]:
+    """Yield the model's logits for each batch of `split`, on the model's device."""
     device = device_of(model)
     return (model(inputs.to(device, memory_format=split.layout)) for inputs, _ in split.batches())
 
 
 def predict(model: nn.Module, split: Examples) -> Tensor:
-    """The logits for every image or token of `split`, on the CPU."""
+    """Return the logits for every image or token of `split`, on the CPU."""
     with evaluating(model):
         return torch.cat([logits.float().cpu() for logits in batch_logits(model, split)])
 
 
 def accuracy(model: nn.Module, split: Examples) -> float:
-    """The percentage of `split` that `model` classifies correctly. For text, it is 100 / perplexity."""
+    """Return the percentage of `split` that `model` classifies correctly. For text, it is 100 / perplexity."""
     with evaluating(model):
         return split.score(batch_logits(model, split))
 
@@ -71,71 +72,74 @@ def accuracy_interval(percent: float, images: int) -> tuple[float, float]:
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:
-    """The mean over a batch of images, or over every token of a batch of windows."""
+    """Return the mean cross-entropy over a batch of images, or over every token of a batch of windows."""
     return F.cross_entropy(logits.flatten(0, -2), labels.flatten(), label_smoothing=label_smoothing)
 
 
 def count_parameters(model: nn.Module) -> int:
-    """All learned values. A packed weight counts as the values that it holds, and a shared one counts once."""
-    packed = sum(each.shape.numel() for each in model.modules() if isinstance(each, Packed))
+    """Count the learned values. A packed weight counts as the values that it holds, and a shared one once."""
+    packed = sum(layer.shape.numel() for layer in model.modules() if isinstance(layer, Packed))
     return packed + sum(parameter.numel() for parameter in model.parameters())
 
 
 def count_nonzero_weights(model: nn.Module) -> int:
-    """In convolutions, linear layers and attention's projections. Biases and BatchNorm are left out."""
-    layers = [layer for layer in model.modules() if isinstance(layer, _ConvNd | nn.Linear)]
-    weights = (layer.rounded_weight() if isinstance(layer, QuantizedWeights) else layer.weight for layer in layers)
-    projections = (weight for name, weight in model.named_parameters() if name.endswith("_proj_weight"))
-    return sum(int(weight.count_nonzero()) for each in (weights, projections) for weight in each)
+    """Count the non-zero weights of convolutions, linear layers and attention's projections, without biases."""
+    weights: list[Tensor] = [weight for name, weight in model.named_parameters() if name.endswith("_proj_weight")]
+    for layer in model.modules():
+        if isinstance(layer, _ConvNd | nn.Linear):
+            weights.append(layer.rounded_weight() if isinstance(layer, QuantizedWeights) else layer.weight)
+    return sum(int(weight.count_nonzero()) for weight in weights)
 
 
 def count_bytes(model: nn.Module) -> int:
-    """Of all that must be stored: parameters, and buffers such as BatchNorm's statistics."""
+    """Count the bytes that must be stored: parameters, and buffers such as BatchNorm's statistics."""
     return sum(tensor.nbytes for tensor in distinct_tensors(model).values())
 
 
 def distinct_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The state dict, with a shared tensor under its first name only."""
+    """Return the state dict, with a shared tensor under its first name only."""
     first: dict[Tensor, str] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         first.setdefault(tensor, name)
     return {name: tensor.detach() for tensor, name in first.items()}
 
 
-class _WeightProducts(TorchFunctionMode):
+class _MacCounter(TorchFunctionMode):
     """Counts multiply-accumulates by the functions that run, since some layers use weights without calling a layer."""
 
     macs = 0
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output, name = function(*args, **kwargs or {}), getattr(function, "__name__", "")
-        given = dict(zip(("input", "weight"), args, strict=False)) | (kwargs or {})
+        kwargs = kwargs or {}
+        output = function(*args, **kwargs)
+        name = getattr(function, "__name__", "")
+        given = dict(zip(("input", "weight"), args, strict=False)) | kwargs
         if name in ("linear", "conv1d", "conv2d", "conv3d"):
             self.macs += output.numel() * given["weight"][0].numel()
         elif name.startswith("conv_transpose"):  # each input value meets one whole filter
             self.macs += given["input"].numel() * given["weight"][0].numel()
         elif name == "multi_head_attention_forward":  # it projects the queries, keys, values and its output
-            self.macs += sum(each.numel() for each in (*args[:3], output[0])) * output[0].shape[-1]
+            self.macs += sum(tensor.numel() for tensor in (*args[:3], output[0])) * output[0].shape[-1]
         return output
 
 
 def layer_macs(model: nn.Module, image_shape: tuple[int, ...] = IMAGE_SHAPE) -> dict[str, int]:
-    """For one image, the multiply-accumulates of each of `weighted_layers`, and under "(other)" those of the rest."""
+    """Return one image's multiply-accumulates in each of `weighted_layers`, and under "(other)" the rest."""
     layers = weighted_layers(model)
     with (
         watching(layers, lambda _, output: output.numel()) as outputs,
         evaluating(model),
-        _WeightProducts() as products,
+        _MacCounter() as counter,
     ):
         model(torch.zeros(1, *image_shape, device=device_of(model)))
     # Each output value uses one whole filter.
     macs = {name: sum(outputs[name]) * layer.weight[0].numel() for name, layer in layers.items()}
-    other = products.macs - sum(macs.values())
+    other = counter.macs - sum(macs.values())
     return macs | {"(other)": other} if other > 0 else macs
 
 
 def count_flops(model: nn.Module, image_shape: tuple[int, ...] = IMAGE_SHAPE) -> int:
-    """Twice the multiply-accumulates of convolutions and linear maps, for one image.
+    """Return twice the multiply-accumulates of convolutions and linear maps, for one image.
 
     Attention's projections count. Its products of queries, keys and values have no weights, and do not.
     """
@@ -174,10 +178,10 @@ def latencies(
     repeats: int = 15,
     image_shape: tuple[int, ...] = IMAGE_SHAPE,
 ) -> dict[str, Latency]:
-    """Each model's time for one batch, on one CPU thread. An `OnnxModel` keeps the threads that it was given."""
+    """Time each model on one batch, on one CPU thread. An `OnnxModel` keeps the threads that it was given."""
     images = torch.rand(batch_size, *image_shape, generator=torch.Generator().manual_seed(0))
     calls = {
-        name: partial(model, images) if isinstance(model, OnnxModel) else _in_the_faster_layout(model, images)
+        name: partial(model, images) if isinstance(model, OnnxModel) else _cpu_call(model, images)
         for name, model in models.items()
     }
     threads = torch.get_num_threads()
@@ -189,7 +193,8 @@ def latencies(
         torch.set_num_threads(threads)
 
 
-def _in_the_faster_layout(model: nn.Module, images: Tensor) -> Callable[[], object]:
+def _cpu_call(model: nn.Module, images: Tensor) -> Callable[[], object]:
+    """Return a call of a CPU copy of `model`, on channels-last images if it takes them, since that is faster."""
     call = partial(copy.deepcopy(model).cpu().eval(), images.contiguous(memory_format=torch.channels_last))
     try:
         call()

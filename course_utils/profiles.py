@@ -11,6 +11,8 @@ from shrinker.core import CourseError
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
+    """How much data and training the lessons and commands use."""
+
     name: str
     baseline: Recipe
     fine_tuning: Recipe
@@ -26,7 +28,7 @@ class Profile:
     calibration_batch: int = 32
     """Images in each of the 50 batches that recalibrate BatchNorm."""
     lesson_epochs: float = float("inf")
-    """The epochs that `Lesson.shorten` shares out between a lesson's runs."""
+    """The epochs that `Lesson.shorten` divides between a lesson's runs."""
     search_limits: tuple[int, float] = (12, 100)
     """The most rounds that `shrink` makes, and the most epochs in each, however many minutes it has."""
     language_model: str = "HuggingFaceTB/SmolLM2-135M"
@@ -107,6 +109,8 @@ PROFILES = {
 
 @dataclass(frozen=True)
 class Settings:
+    """What a lesson or a command runs with."""
+
     profile: Profile
     data: str
     seed: int
@@ -120,7 +124,7 @@ def read_settings(
     seed: int | None = None,
     home: str | Path | None = None,
 ) -> Settings:
-    """An argument beats an environment variable, which beats the default."""
+    """Return the settings. An argument overrides an environment variable, which overrides the default."""
     name = profile or os.environ.get("COURSE_PROFILE") or "quick"
     if name not in PROFILES:
         raise CourseError(f"There is no profile {name!r}.\nChoose one of: {', '.join(PROFILES)}.")

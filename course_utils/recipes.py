@@ -22,7 +22,7 @@ class Recipe:
     nesterov: bool = True
     weight_decay: float = 5e-4
     warmup: float = 0.1
-    """The share of all steps over which the rate climbs, before it decays."""
+    """The fraction of all steps over which the rate climbs, before it decays."""
     cosine_decay: bool = True
     """False holds the peak rate after the warm-up, with no decay of either kind."""
     linear_decay: bool = False
@@ -34,9 +34,9 @@ class Recipe:
     cutout: int = 0
     """The side of a random square that is greyed out, in pixels."""
     small_images: float = 0.0
-    """This share of the steps, at the start, trains on images of half and then three quarters of the side."""
+    """This fraction of the steps, at the start, trains on images of half and then three quarters of the side."""
     muon_rate: float = 0.0
-    """Above zero, Muon trains the convolutions, with peak steps of this share of their norm."""
+    """Above zero, Muon trains the convolutions, with peak steps of this fraction of their norm."""
     adamw: bool = False
     """AdamW takes the place of SGD, as transformers need. It decays only matrices, and `momentum` is its first beta."""
     average_steps: int = 0
@@ -62,14 +62,16 @@ class Recipe:
             self._require("patience", int, lambda value: value >= 1, "None or a whole number from 1 up")
 
     def steps(self, images: int) -> int:
-        """The updates that this recipe makes on so many training images, if patience does not end it early."""
+        """Return the number of updates on so many training images, if patience does not end the training early."""
         return max(1, round(self.epochs * math.ceil(images / self.batch_size)))
 
     def chosen(self) -> dict[str, Any]:
-        """The settings that differ from the defaults. A release that adds a setting leaves these as they are."""
-        return {each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default}
+        """Return the settings that differ from the defaults. Adding a setting in a release does not change them."""
+        defaults = {field.name: field.default for field in fields(self)}
+        return {name: getattr(self, name) for name, default in defaults.items() if getattr(self, name) != default}
 
     def _require(self, name: str, kind: type[float], holds: Callable[[float], bool], wanted: str) -> None:
+        """Refuse the setting `name` unless it is a finite number of this `kind` for which `holds` is true."""
         value = getattr(self, name)
         is_number = isinstance(value, Integral if kind is int else Real)
         if not (is_number and math.isfinite(value) and holds(value)):

@@ -15,14 +15,15 @@ def pack(tensor: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def unpack(bits: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
-    """The tensor of this `shape` that `pack` was given."""
+    """Return the tensor of this `shape` that `pack` was given."""
     kept = torch.from_numpy(np.unpackbits(bits.numpy(), count=math.prod(shape))).bool()
     return torch.zeros(len(kept), dtype=values.dtype).masked_scatter(kept, values).view(*shape)
 
 
 def pack_all(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, list[int]]]:
-    """Packs each matrix or filter bank that gets smaller by it. Also returns the shapes of those."""
-    stored, shapes = dict(tensors), {}
+    """Pack each weight tensor that becomes smaller by it. Return all tensors, and the packed ones' shapes."""
+    stored = dict(tensors)
+    shapes = {}
     for name, tensor in tensors.items():
         bits, values = pack(tensor)
         if tensor.ndim > 1 and bits.nbytes + values.nbytes < tensor.nbytes:
@@ -32,6 +33,7 @@ def pack_all(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str
 
 
 def unpack_all(stored: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]]) -> dict[str, Tensor]:
+    """Return the tensors that `pack_all` was given."""
     tensors = dict(stored)
     for name, shape in shapes.items():
         tensors[name] = unpack(tensors.pop(f"{name}/bits"), tensors.pop(f"{name}/values"), shape)

@@ -28,12 +28,13 @@ from shrinker.loading.images.augmentation import scaled_down
 Loss = Callable[[nn.Module, Tensor, Tensor], Tensor]
 AfterStep = Callable[[nn.Module, int], None]
 
-_GPU_STEPS_UNREAD = 50  # reading a loss makes Python wait for the GPU, which then waits for Python
+_GPU_SYNC_STEPS = 50  # losses are read from a GPU only this often, because reading one stalls it
+_ADAMW_BETA2 = 0.99
 
 
 @dataclass(frozen=True)
 class TrainingResult:
-    """The model as it was at its best validation check, and the way there."""
+    """The model as it was at its best validation check, and the history of all checks."""
 
     model: nn.Module = field(repr=False)
     history: tuple[Check, ...] = field(repr=False)
@@ -56,8 +57,8 @@ def train(
     """Train a copy of `model` on `data.train`, and keep its best state on `data.validation`.
 
     `loss(model, images, labels)` replaces cross-entropy. `after_step(model, steps_done)` runs after every
-    update. With a `resume_file`, the state is saved at every check, and the same call goes on from there
-    to exactly the result of an unbroken run. The file knows `loss` only by its name, and keeps no state
+    update. With a `resume_file`, the state is saved at every check, and the same call resumes from there
+    to exactly the result of an uninterrupted run. The file knows `loss` only by its name, and keeps no state
     for either function.
 
     With text, a window takes an image's place, and the validation accuracy is 100 / perplexity: the
@@ -75,40 +76,44 @@ def train(
         _require_any_size(model, next(data.train.batches(2))[0].to(device))
     model.train()  # not chained, because a model from mtd.convert returns None
     scaler = torch.amp.GradScaler(device.type, enabled=precision == torch.float16)
-    state = TrainingState(
-        model, _optimizers(model, recipe), scaler, copy.deepcopy(model) if recipe.average_steps else model
-    )
+    evaluated = copy.deepcopy(model) if recipe.average_steps else model
+    state = TrainingState(model, _optimizers(model, recipe), scaler, evaluated)
     run = fingerprint(model, data, recipe, seed, loss) if resume_file else ""
     loss = loss or _cross_entropy(recipe.label_smoothing)
     if resume_file:
         state.resume(user_path(resume_file), run)
 
-    on_device = type(data.train)(*(tensor.to(device) for tensor in vars(data.train).values()))
-    order = lru_cache(1)(lambda epoch: _shuffled(len(data.train), seed, epoch).to(device))
+    @lru_cache(maxsize=1)
+    def order(epoch: int) -> Tensor:
+        shuffled = np.random.default_rng([seed, epoch]).permutation(len(data.train))
+        return torch.from_numpy(shuffled).to(device)
+
+    split_type = type(data.train)
+    on_device = split_type(*(tensor.to(device) for tensor in vars(data.train).values()))
     losses: list[float] = []
-    unread: list[Tensor] = []
+    pending_losses: list[Tensor] = []
     images_seen = state.history[-1].images_seen if state.history else 0
     started = time.perf_counter() - state.seconds
     bar = progress_bar(label, total_steps, initial=state.step, unit="step")
     with seeded(seed, device), repeatable_cudnn(), bar:
         while state.step < total_steps and not state.out_of_patience(recipe.patience):
-            rate_share = _rate_share(recipe, state.step, total_steps)
+            rate_fraction = _rate_fraction(recipe, state.step, total_steps)
             images, labels = _batch(on_device, order, recipe, seed, state.step)
             if recipe.small_images:
                 images = scaled_down(images, state.step / (recipe.small_images * total_steps))
             with torch.autocast(device.type, precision, enabled=precision is not None), views_may_copy():
                 value = loss(model, images, labels)
-            _update(state, value, rate_share)
+            _update(state, value, rate_fraction)
             is_check = state.step % check_steps == 0 or state.step == total_steps
-            unread.append(value.detach().reshape(()))
-            if is_check or device.type == "cpu" or len(unread) == _GPU_STEPS_UNREAD:
-                losses += _finite_values(unread, state.step, recipe)
-                unread.clear()
+            pending_losses.append(value.detach().reshape(()))
+            if is_check or device.type == "cpu" or len(pending_losses) == _GPU_SYNC_STEPS:
+                losses += _finite_values(pending_losses, state.step, recipe)
+                pending_losses.clear()
             images_seen += len(labels)
             if after_step:
                 after_step(model, state.step)
             if recipe.average_steps:
-                state.average(recipe.average_steps)
+                state.update_average(recipe.average_steps)
             bar.update()
 
             if is_check:
@@ -118,9 +123,9 @@ def train(
                     step=state.step,
                     epoch=state.step / steps_per_epoch,
                     images_seen=images_seen,
-                    learning_rate=rate_share * recipe.learning_rate,
+                    learning_rate=rate_fraction * recipe.learning_rate,
                     training_loss=sum(losses) / len(losses),
-                    validation_accuracy=accuracy(state.checked, data.validation),
+                    validation_accuracy=accuracy(state.evaluated, data.validation),
                 )
                 losses.clear()
                 state.record(check, seconds=time.perf_counter() - started)
@@ -136,6 +141,7 @@ def train(
 
 
 def _require_any_size(model: nn.Module, images: Tensor) -> None:
+    """Refuse a model that cannot run on the smaller images of `Recipe.small_images`."""
     try:
         with evaluating(model):
             model(scaled_down(images, 0))
@@ -147,7 +153,8 @@ def _require_any_size(model: nn.Module, images: Tensor) -> None:
         ) from error
 
 
-def _rate_share(recipe: Recipe, step: int, total_steps: int) -> float:
+def _rate_fraction(recipe: Recipe, step: int, total_steps: int) -> float:
+    """Return the learning rate at `step`, as a fraction of the peak rate."""
     warmup_steps = round(recipe.warmup * total_steps)
     if step >= warmup_steps and not recipe.cosine_decay:
         return 1.0
@@ -156,13 +163,13 @@ def _rate_share(recipe: Recipe, step: int, total_steps: int) -> float:
     return warmup_cosine(step, total_steps, warmup_steps)
 
 
-def _update(state: TrainingState, loss: Tensor, rate_share: float) -> None:
-    """One gradient step, at `rate_share` of each optimizer's peak rate."""
+def _update(state: TrainingState, loss: Tensor, rate_fraction: float) -> None:
+    """Take one gradient step, at `rate_fraction` of each optimizer's peak rate."""
     state.model.zero_grad()
     state.scaler.scale(loss).backward()  # scaling is on only for float16, whose small gradients underflow
     for optimizer in state.optimizers:
         for group in optimizer.param_groups:
-            group["lr"] = rate_share * optimizer.defaults["lr"]
+            group["lr"] = rate_fraction * optimizer.defaults["lr"]
         state.scaler.step(optimizer)
     state.scaler.update()
     state.step += 1
@@ -173,43 +180,42 @@ def _cross_entropy(label_smoothing: float) -> Loss:
 
 
 def _optimizers(model: nn.Module, recipe: Recipe) -> list[torch.optim.Optimizer]:
+    """Return SGD or AdamW, and Muon for the convolutions' weights if the recipe asks for it."""
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trainable:
         raise CourseError("The model has no trainable parameters.\nCall requires_grad_(True) on the layers to train.")
     for_muon = [parameter for parameter in trainable if recipe.muon_rate and parameter.ndim == 4]
     rest = [parameter for parameter in trainable if not (recipe.muon_rate and parameter.ndim == 4)]
+    rate, decay = recipe.learning_rate, recipe.weight_decay
     optimizers: list[torch.optim.Optimizer] = []
     if rest and recipe.adamw:
-        matrices, vectors = [p for p in rest if p.ndim > 1], [p for p in rest if p.ndim <= 1]
-        groups = [{"params": matrices, "weight_decay": recipe.weight_decay}, {"params": vectors, "weight_decay": 0.0}]
-        optimizers.append(torch.optim.AdamW(groups, recipe.learning_rate, betas=(recipe.momentum, 0.99)))
+        matrices = [parameter for parameter in rest if parameter.ndim > 1]
+        vectors = [parameter for parameter in rest if parameter.ndim <= 1]
+        groups = [{"params": matrices, "weight_decay": decay}, {"params": vectors, "weight_decay": 0.0}]
+        optimizers.append(torch.optim.AdamW(groups, rate, betas=(recipe.momentum, _ADAMW_BETA2)))
     elif rest:
         nesterov = recipe.nesterov and recipe.momentum > 0
-        optimizers.append(
-            torch.optim.SGD(rest, recipe.learning_rate, recipe.momentum, 0, recipe.weight_decay, nesterov)
-        )
+        optimizers.append(torch.optim.SGD(rest, rate, recipe.momentum, weight_decay=decay, nesterov=nesterov))
     if for_muon:
         optimizers.append(Muon(for_muon, recipe.muon_rate, recipe.momentum))
     return optimizers
 
 
-def _shuffled(count: int, seed: int, epoch: int) -> Tensor:
-    return torch.from_numpy(np.random.default_rng([seed, epoch]).permutation(count))
-
-
 def _batch(
     split: Examples, order: Callable[[int], Tensor], recipe: Recipe, seed: int, step: int
 ) -> tuple[Tensor, Tensor]:
-    """A function of the seed and the step alone, so a resumed run needs no saved random state."""
+    """Return a step's batch. It depends only on the seed and the step, so resuming needs no saved random state."""
     steps_per_epoch = math.ceil(len(split) / recipe.batch_size)
     epoch, position = divmod(step, steps_per_epoch)
     first = min(position * recipe.batch_size, max(0, len(split) - 2))  # BatchNorm cannot train on a lone last image
     chosen = order(epoch)[first:][: recipe.batch_size]
-    torch.manual_seed(int(np.random.SeedSequence([seed, epoch, position, 1]).generate_state(1)[0]))  # dropout too
+    step_seed = np.random.SeedSequence([seed, epoch, position, 1]).generate_state(1)[0]
+    torch.manual_seed(int(step_seed))  # for the augmentation, and for dropout
     return split.training_batch(chosen, recipe)
 
 
 def _finite_values(losses: list[Tensor], last_step: int, recipe: Recipe) -> list[float]:
+    """Read the losses of the steps up to `last_step`, and stop the training if one is NaN or infinite."""
     values = torch.stack(losses).tolist()
     for step, value in enumerate(values, last_step - len(values) + 1):
         if not math.isfinite(value):

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from course_utils.compression import criteria, sparsity
-from course_utils.compression.model_optimizer import quietly, require_model_optimizer, spare_the_cuda_compiler
+from course_utils.compression.model_optimizer import quietly, require_model_optimizer, skip_cuda_extension
 
 GIVEN_DATA = os.environ.get("COURSE_DATA", "shapes")
 
@@ -29,7 +29,7 @@ def with_random_statistics(model):
 
 def modelopt_quantized(model, data, weight_bits=8, input_bits=8):
     require_model_optimizer()
-    spare_the_cuda_compiler()
+    skip_cuda_extension()
     import modelopt.torch.quantization as mtq
 
     config = copy.deepcopy(mtq.INT8_DEFAULT_CFG)

@@ -5,17 +5,17 @@ from course_utils import CourseError
 from course_utils.comparisons import Gap, gap, per_seed, summary
 
 
-def arm(*figures, first_seed=0):
+def method(*accuracies, first_seed=0):
     return per_seed(
-        {"settings": {"seed": seed}, "test_accuracy": each} for seed, each in enumerate(figures, first_seed)
+        {"settings": {"seed": seed}, "test_accuracy": value} for seed, value in enumerate(accuracies, first_seed)
     )
 
 
 def test_arms_that_share_their_seeds_are_paired():
     # The differences are 1, 2 and 3: a standard error of 1 / √3, and t = 4.303 for two degrees of freedom.
-    assert str(gap(arm(11, 22, 33), arm(10, 20, 30))) == "+2.00 ± 2.48"
-    assert gap(arm(11, 22, 33), arm(10, 20, 30, first_seed=5)) == gap([11, 22, 33], [10, 20, 30])
-    assert [gap(arm(11, 21), arm(each, each + 10)) for each in (10, 11)] == [Gap(1, 0), Gap(0, 0)]
+    assert str(gap(method(11, 22, 33), method(10, 20, 30))) == "+2.00 ± 2.48"
+    assert gap(method(11, 22, 33), method(10, 20, 30, first_seed=5)) == gap([11, 22, 33], [10, 20, 30])
+    assert [gap(method(11, 21), method(value, value + 10)) for value in (10, 11)] == [Gap(1, 0), Gap(0, 0)]
 
 
 def test_other_gaps_have_welchs_interval():
@@ -40,9 +40,9 @@ def test_verdicts(mean, above_zero, within_one):
 
 def test_an_arm_is_picked_in_seed_order_and_never_mixed_with_another():
     rows = [
-        {"settings": {"arm": arm, "seed": seed}, "test_accuracy": seed + len(arm)}
+        {"settings": {"arm": method, "seed": seed}, "test_accuracy": seed + len(method)}
         for seed in (1, 0)
-        for arm in ("a", "bb")
+        for method in ("a", "bb")
     ]
     assert per_seed(rows, arm="bb") == [2, 3]
     assert summary("", {"bb": [2, 3]}, {"more": ["x"]}).rows == [("bb", 2, "2.50%", "2.00 to 3.00", "x")]

@@ -193,7 +193,7 @@ def test_orthogonalize_applies_its_polynomial_five_times_to_each_singular_value(
 def test_muon_moves_weights_of_one_shape_as_it_would_each_alone():
     together = [nn.Parameter(torch.randn(shape)) for shape in [(8, 4, 3, 3), (8, 8, 1, 1), (8, 4, 3, 3)]]
     alone = [nn.Parameter(weight.detach().clone()) for weight in together]
-    optimizers = [Muon(weights, lr=0.1, momentum=0.9) for weights in (together, *([each] for each in alone))]
+    optimizers = [Muon(weights, lr=0.1, momentum=0.9) for weights in (together, *([weight] for weight in alone))]
     for _ in range(2):
         for scale, (first, second) in enumerate(zip(together, alone, strict=True)):
             first.grad = second.grad = 100**scale * torch.randn_like(first)

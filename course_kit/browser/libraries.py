@@ -1,6 +1,6 @@
-"""JavaScript libraries, fetched once and checked, so that the pages which use them need no network."""
+"""JavaScript libraries, fetched once and checked against their hashes, so that pages which use them need no network."""
 
-import hashlib
+import logging
 import shutil
 import subprocess
 import sys
@@ -9,30 +9,42 @@ import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import pooch
 
 from course_utils._system.settings import home_folder, prepared
 from shrinker.core import CourseError, writable_folder, write_atomically
+from shrinker.core.errors import raise_if_out_of_resources
 
 FOLDER = "web"
 CDN = "https://cdn.jsdelivr.net/npm"
+_TIMEOUT_SECONDS = 20
+
+Downloader = Callable[..., Any]
+"""In pooch's sense: it takes an address, the file to write, and the `Pooch`."""
 
 
 @dataclass(frozen=True)
 class Library:
+    """One version of an npm package, and the files that the course needs from it."""
+
     name: str
     version: str
     files: Mapping[str, str]
-    """Each one's path in the package, and its SHA-256."""
+    """The SHA-256 of each file, by its path in the package. This is pooch's registry."""
+
+    @property
+    def address(self) -> str:
+        """The package's folder on the CDN."""
+        return f"{CDN}/{self.name}@{self.version}/"
 
     def is_in(self, folder: Path) -> bool:
-        return all(
-            (folder / file).is_file() and hashlib.sha256((folder / file).read_bytes()).hexdigest() == digest
-            for file, digest in self.files.items()
-        )
-
-    def copy(self, source: Path, target: Path) -> None:
-        for file in self.files:
-            write_atomically(target / file, (source / file).read_bytes())
+        """Return whether `folder` holds all the files, undamaged."""
+        for file, digest in self.files.items():
+            if not (folder / file).is_file() or pooch.file_hash(str(folder / file)) != digest:
+                return False
+        return True
 
 
 RUNTIME = Library(
@@ -58,53 +70,70 @@ REVEAL = Library(
 LIBRARIES = (RUNTIME, MATHJAX, REVEAL)
 
 
-def _with_npm(library: Library, folder: Path) -> None:
-    """It knows the user's proxy or mirror, behind which a CDN is often out of reach."""
-    if not (npm := shutil.which("npm")):
-        raise CourseError("it is not installed.")
+def npm_downloader(library: Library, scratch: Path) -> Downloader:
+    """Get the package with `npm pack`, and return a downloader that takes its files from that archive.
+
+    npm knows the user's proxy or mirror, behind which a CDN is often out of reach.
+    """
+    npm = shutil.which("npm")
+    if npm is None:
+        raise CourseError("it is not installed")
     command = [npm, "pack", "--silent", "--fetch-retries=0", f"{library.name}@{library.version}"]
-    if subprocess.run(command, cwd=folder, capture_output=True).returncode:
-        raise CourseError("it could not get the package.")
-    with tarfile.open(next(folder.glob("*.tgz"))) as archive:
-        for file in library.files:
-            if content := archive.extractfile(f"package/{file}"):
-                write_atomically(folder / file, content.read())
+    if subprocess.run(command, cwd=scratch, capture_output=True).returncode:
+        raise CourseError("it could not get the package")
+
+    def extract(address: str, output_file: str, _: object) -> None:
+        with tarfile.open(next(scratch.glob("*.tgz"))) as archive:
+            member = archive.extractfile(f"package/{address.removeprefix(library.address)}")
+            Path(output_file).write_bytes(member.read() if member else b"")
+
+    return extract
 
 
-def _from_cdn(library: Library, folder: Path) -> None:
-    from course_utils.data._readers.download import from_address
-
-    for file in library.files:
-        from_address(f"{CDN}/{library.name}@{library.version}/{file}", writable_folder((folder / file).parent))
+def cdn_downloader(library: Library, scratch: Path) -> Downloader:
+    """Return pooch's own downloader."""
+    return pooch.HTTPDownloader(timeout=_TIMEOUT_SECONDS)
 
 
-SOURCES: dict[str, Callable[[Library, Path], None]] = {"npm": _with_npm, "jsDelivr": _from_cdn}
+SOURCES: dict[str, Callable[[Library, Path], Downloader]] = {"npm": npm_downloader, "jsDelivr": cdn_downloader}
+"""Tried in this order."""
 
 
 def fetched(library: Library) -> Path:
-    """Its folder: the prepared one, or else the one in the cache."""
+    """Return the library's folder: the prepared one, or else the one in the cache, which is filled if need be."""
     cached = home_folder() / "cache" / FOLDER / library.name
     for folder in (prepared(f"{FOLDER}/{library.name}"), cached):
         if folder and library.is_in(folder):
             return folder
     print(f"Fetching {library.name} {library.version}. That happens only once.", file=sys.stderr)
+    pooch.get_logger().setLevel(logging.WARNING)  # it would name the CDN even when npm is the source
+    cache = pooch.create(writable_folder(cached), library.address, registry=dict(library.files))
     failures = []
-    for source, fetch in SOURCES.items():
-        with tempfile.TemporaryDirectory() as scratch:
-            try:
-                fetch(library, Path(scratch))
-                if not library.is_in(Path(scratch)):
-                    raise CourseError("it sent an error page or a damaged file.")
-            except CourseError as error:
-                failures.append(f"  {source}: {error}")
-                continue
-            library.copy(Path(scratch), cached)
+    for source, make_downloader in SOURCES.items():
+        try:
+            with tempfile.TemporaryDirectory() as scratch:
+                downloader = make_downloader(library, Path(scratch))
+                for file in library.files:
+                    cache.fetch(file, downloader=downloader)
             return cached
-    advice = "Try again with a network, or set COURSE_PREPARED to a folder made by `prepare --offline`."
-    raise CourseError("\n".join([f"{library.name} is not in the cache, and could not be fetched.", *failures, advice]))
+        except CourseError as error:
+            failures.append(f" {source}: {error}.")
+        except OSError as error:  # the errors of `requests` are among these
+            raise_if_out_of_resources(error)
+            failures.append(f" {source}: a file did not arrive ({type(error).__name__}).")
+        except (ValueError, KeyError, tarfile.TarError):  # a wrong hash is a ValueError
+            failures.append(f" {source}: it sent an error page or a damaged file.")
+    raise CourseError(
+        f"{library.name} is not in the cache, and could not be fetched.{''.join(failures)}\n"
+        "Try again with a network, or set COURSE_PREPARED to a folder made by `prepare --offline`."
+    )
 
 
 def copy_into(folder: Path, *libraries: Library) -> None:
+    """Put each library into a subfolder of `folder`, unless it is there already."""
     for library in libraries:
-        if not library.is_in(folder / library.name):
-            library.copy(fetched(library), folder / library.name)
+        target = folder / library.name
+        if not library.is_in(target):
+            source = fetched(library)
+            for file in library.files:
+                write_atomically(target / file, (source / file).read_bytes())

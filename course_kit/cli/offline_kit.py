@@ -23,13 +23,19 @@ FORMAT = 1
 
 
 def complete_kit(folder: Path, settings: Mapping[str, str]) -> None:
-    """`settings` are the variables that name what is there already. They are stored so that the folder can move."""
+    """Add the scripts, the example job, the lessons, the wheels and start.py to a prepared folder.
+
+    `settings` are the environment variables that name what is there already. They are stored relative to the folder, so
+    that it can be moved.
+    """
     if folder.resolve() == BUNDLED:
         raise CourseError(f"{folder} is the course's own folder.\nName another.")
     start = runpy.run_path(str(BUNDLED / "start.py"))
-    outputs, program_files = Outputs(folder), (start["WHEELS"], "start.py")
+    outputs = Outputs(folder)
+    program_files = (start["WHEELS"], "start.py")
     is_kit = any((folder / name).exists() for name in (RECORD, start["KIT"].name, example_job.PREPARED_WEIGHTS))
-    if not is_kit and (taken := [name for name in program_files if (folder / name).exists()]):
+    taken = [name for name in program_files if (folder / name).exists()]
+    if taken and not is_kit:
         raise CourseError(f"{folder} has its own {taken[0]}, which the course's would replace.\nName another folder.")
     outputs.require_unchanged([*program_files, start["KIT"].name, example_job.PREPARED_WEIGHTS])
     libraries.copy_into(folder / libraries.FOLDER, *libraries.LIBRARIES)
@@ -46,15 +52,16 @@ def complete_kit(folder: Path, settings: Mapping[str, str]) -> None:
 
 
 def _copy_example_job(outputs: Outputs) -> None:
+    """Copy the weights and the photos of the example job."""
     outputs.write(example_job.PREPARED_WEIGHTS, example_job.weights_file().read_bytes())
-    photos = example_job.given_photos() or example_job.flowers(home_folder() / "cache", patient=True)
+    photos = example_job.given_photos() or example_job.flowers(home_folder() / "cache")
     target = outputs.folder / example_job.PHOTOS
     if photos.resolve() != target.resolve():
         if target.resolve().is_relative_to(photos.resolve()) or photos.resolve().is_relative_to(target.resolve()):
             raise CourseError(f"The photos in {photos} would be copied into or over themselves.\nName another folder.")
         with outputs.file(example_job.PHOTOS) as draft:
             shutil.copytree(photos, draft, copy_function=shutil.copyfile)
-    load_data(target, image_size=32)
+    load_data(target, image_size=32)  # raises if the copy cannot be read
 
 
 def _collect_wheels(target: Path, extras: str, cpu_index: str) -> None:

@@ -11,7 +11,7 @@ from shrinker.passes.batchnorm import CALIBRATION_BATCHES, Loader, images_of
 
 
 def calibration_batches(loader: Loader, recipe: Recipe | None = None) -> list[Tensor]:
-    """Exactly 50 batches of images from a loader of images or of (images, labels). A short one repeats.
+    """Return exactly 50 batches of images from a loader of images or of (images, labels). A short one repeats.
 
     They get the augmentation of `recipe`, because the weights expect the statistics that they were trained with.
     """

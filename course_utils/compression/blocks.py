@@ -15,7 +15,7 @@ __all__ = ["removable", "remove"]
 
 
 def removable(model: ResNet) -> list[str]:
-    """Every block but the first of each stage, which sets that stage's shape."""
+    """Return the names of all blocks but the first of each stage, which sets that stage's shape."""
     if isinstance(model, Int8Network):
         refuse_rounded(model, "remove")
     if not isinstance(model, ResNet):
@@ -28,8 +28,9 @@ def removable(model: ResNet) -> list[str]:
 
 
 def remove(model: ResNet, names: Iterable[str]) -> ResNet:
-    """A copy without these blocks. Recalibrate BatchNorm before you score it."""
-    names, allowed = [names] if isinstance(names, str) else list(names), removable(model)
+    """Return a copy without these blocks. Recalibrate BatchNorm before you score it."""
+    names = [names] if isinstance(names, str) else list(names)
+    allowed = removable(model)
     if wrong := [name for name in names if name not in allowed]:
         raise CourseError(f"{wrong[0]!r} is not a block that can go.\nChoose from {allowed}.")
     shorter = copy.deepcopy(model)

@@ -26,7 +26,7 @@ __all__ = ["distill", "distillation_loss"]
 
 
 def distillation_loss(student_logits: Tensor, teacher_logits: Tensor, temperature: float) -> Tensor:
-    """How far the student's softened probabilities are from the teacher's, averaged over images or tokens."""
+    """Return the KL divergence of the softened probabilities, times T², averaged over images or tokens."""
     log_teacher = F.log_softmax(teacher_logits.detach().float() / temperature, dim=-1)
     log_student = F.log_softmax(student_logits.float() / temperature, dim=-1)
     return temperature**2 * (log_teacher.exp() * (log_teacher - log_student)).sum(dim=-1).mean()
@@ -54,12 +54,14 @@ def distill(
     _require_matching(student, teacher, data, layers)
     frozen = copy.deepcopy(teacher.model if isinstance(teacher, Checkpoint) else teacher).eval().requires_grad_(False)
     frozen.to(default_device()).to(memory_format=torch.channels_last)
-    loss = _TeachersLoss(frozen, float(temperature), float(label_weight), layers, recipe.label_smoothing)
+    loss = _DistillationLoss(frozen, float(temperature), float(label_weight), layers, recipe.label_smoothing)
     return train(student, data, recipe, seed=seed, loss=loss, resume_file=resume_file, label="distilling")
 
 
 @dataclass(frozen=True)
-class _TeachersLoss:
+class _DistillationLoss:
+    """The loss that `distill` gives to `train`: labels, the teacher's logits and the teacher's features."""
+
     teacher: nn.Module
     temperature: float
     label_weight: float
@@ -67,20 +69,21 @@ class _TeachersLoss:
     label_smoothing: float
 
     def __call__(self, student: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-        with _outputs(student, self.layers) as ours, _outputs(self.teacher, self.layers) as theirs:
-            logits, teacher_logits = student(images), self.teacher(images)
+        with _recording_outputs(student, self.layers) as ours, _recording_outputs(self.teacher, self.layers) as theirs:
+            logits = student(images)
+            teacher_logits = self.teacher(images)
         hard = cross_entropy(logits, labels, self.label_smoothing) if self.label_weight else 0
         soft = distillation_loss(logits, teacher_logits, self.temperature)
         matching = sum(F.mse_loss(ours[name][-1].float(), theirs[name][-1].float()) for name in self.layers)
         return self.label_weight * hard + (1 - self.label_weight) * soft + matching
 
     def resume_key(self) -> str:
-        """A resume file must not serve another teacher."""
+        """Return what identifies this loss in a resume file, which must not be used with another teacher."""
         return f"distill {digest(self.teacher.state_dict())} {self.temperature} {self.label_weight} {self.layers}"
 
 
-def _outputs(model: nn.Module, layers: Sequence[str]) -> AbstractContextManager[dict[str, list[Tensor]]]:
-    # A copy, because an in-place ReLU may follow.
+def _recording_outputs(model: nn.Module, layers: Sequence[str]) -> AbstractContextManager[dict[str, list[Tensor]]]:
+    """Record these layers' outputs inside the block. They are copied, because an in-place ReLU may follow."""
     return watching({name: model.get_submodule(name) for name in layers}, lambda _, output: output.clone())
 
 
@@ -92,6 +95,7 @@ def _require_settings(temperature: float, label_weight: float) -> None:
 
 
 def _require_matching(student: nn.Module, teacher: nn.Module | Checkpoint, data: Data, layers: list[str]) -> None:
+    """Refuse a teacher whose classes, logits or features do not match the student's."""
     if isinstance(teacher, Checkpoint):
         if teacher.classes != data.classes:
             raise CourseError(
@@ -100,7 +104,7 @@ def _require_matching(student: nn.Module, teacher: nn.Module | Checkpoint, data:
             )
         teacher = teacher.model
     try:
-        watchers = _outputs(student, layers), _outputs(teacher, layers)
+        watchers = _recording_outputs(student, layers), _recording_outputs(teacher, layers)
     except AttributeError as error:
         raise CourseError(f"{error}.\nName features that both networks list in named_modules().") from error
     with watchers[0] as ours, watchers[1] as theirs:
@@ -111,7 +115,7 @@ def _require_matching(student: nn.Module, teacher: nn.Module | Checkpoint, data:
             f"{tuple(wanted)} and {tuple(given)}.\nUse a teacher that was trained on the student's classes."
         )
     for name in layers:
-        shapes = [tuple(each[name][-1].shape[1:]) for each in (ours, theirs) if each[name]]
+        shapes = [tuple(calls[-1].shape[1:]) for calls in (ours[name], theirs[name]) if calls]
         if len(shapes) == 2 and shapes[0] != shapes[1]:
             raise CourseError(
                 f"The outputs of {name} have the shape {shapes[0]} in the student and {shapes[1]} in the teacher.\n"

@@ -1,4 +1,4 @@
-"""Channel pruning under a FLOPs budget with Model Optimizer's FastNAS, and guards for its traps."""
+"""Channel pruning under a FLOPs budget with Model Optimizer's FastNAS, and workarounds for its pitfalls."""
 
 import copy
 import math
@@ -24,6 +24,7 @@ from shrinker.passes.batchnorm import Loader, recalibrate
 __all__ = ["calibration_batches", "prune", "quietly", "recalibrate", "require_model_optimizer"]
 
 DIVISORS = (16, 8)
+_CALIBRATION_BATCH = 32
 
 
 def prune(
@@ -35,7 +36,7 @@ def prune(
     calibration: Loader | None = None,
     trained_with: Recipe | None = None,
 ) -> nn.Module:
-    """A narrower copy of `model` within `flops`, chosen on `data.validation`, with BatchNorm recalibrated.
+    """Return a narrower copy of `model` within `flops`, chosen on `data.validation`, with BatchNorm recalibrated.
 
     Channels go in multiples of `channel_divisor`: by default 16, or 8 when 16 cannot reach the budget.
     `calibration` is a loader of training images, by default the first of `data.train`. Give the recipe
@@ -46,7 +47,8 @@ def prune(
     import modelopt.torch.prune as mtp
     from modelopt.torch.nas.utils import sort_parameters
 
-    batches = calibration_batches(data.train.batches(32) if calibration is None else calibration, trained_with)
+    loader = data.train.batches(_CALIBRATION_BATCH) if calibration is None else calibration
+    batches = calibration_batches(loader, trained_with)
     with progress_bar("FastNAS", None, unit=" subnets") as bar, quietly():
 
         def score(subnet: nn.Module) -> float:
@@ -67,7 +69,7 @@ def prune(
 
 
 def plan(model: nn.Module, data: ImageData, flops: float | str, channel_divisor: int | None) -> tuple[float, int]:
-    """The budget in FLOPs and the divisor that reaches it. Only shapes matter, so this can precede training."""
+    """Return the budget in FLOPs and a divisor that reaches it. Only shapes matter, so this can precede training."""
     refuse_rounded(model, "narrow")
     dense_flops = count_flops(model, data.image_shape)
     budget = flops_budget(flops, dense_flops)
@@ -77,21 +79,22 @@ def plan(model: nn.Module, data: ImageData, flops: float | str, channel_divisor:
         smallest = smallest_flops(model, data, divisor)
         if smallest <= budget:
             return budget, divisor
-    finer = f"pass channel_divisor={divisor // 2} (--divisor {divisor // 2} on the command line)"
+    half = divisor // 2
+    or_finer = f", or pass channel_divisor={half} (--divisor {half} on the command line)" if half else ""
     if smallest >= dense_flops:
         raise CourseError(
             f"There is nothing to prune: with channels in multiples of {divisor}, FastNAS can narrow no layer.\n"
-            f"Use a wider model{f', or {finer}' if divisor > 1 else ''}."
+            f"Use a wider model{or_finer}."
         )
+    rounded_up = math.ceil(smallest / 1e5) * 1e5  # so that the number shown is itself a budget that works
     raise CourseError(
         f"A budget of {in_millions(budget)} FLOPs is out of reach: with channels in multiples of {divisor}, "
-        f"the smallest subnet has {in_millions(math.ceil(smallest / 1e5) * 1e5)}.\n"
-        f"Raise the budget{f', or {finer}' if divisor > 1 else ''}."
+        f"the smallest subnet has {in_millions(rounded_up)}.\nRaise the budget{or_finer}."
     )
 
 
 def divisors(channel_divisor: int | None) -> tuple[int, ...]:
-    """Those to try, coarsest first."""
+    """Return the channel divisors to try, coarsest first."""
     if channel_divisor is not None and (not isinstance(channel_divisor, Integral) or channel_divisor < 1):
         raise CourseError(
             f"The channel divisor {channel_divisor!r} cannot be used.\nGive a whole number such as 8 or 16."
@@ -100,7 +103,7 @@ def divisors(channel_divisor: int | None) -> tuple[int, ...]:
 
 
 def untraced_layers(model: nn.Module) -> list[str]:
-    """The layers whose forward pass Model Optimizer cannot follow. Channels that go in or out of them stay."""
+    """Describe the layers that Model Optimizer cannot trace. Channels that go in or out of them stay."""
     require_model_optimizer()
     from modelopt.torch.trace import recursive_trace
 
@@ -113,6 +116,7 @@ def untraced_layers(model: nn.Module) -> list[str]:
 
 
 def smallest_flops(model: nn.Module, data: ImageData, divisor: int) -> float:
+    """Return the FLOPs of the smallest subnet, or infinity if FastNAS can narrow no layer."""
     import modelopt.torch.nas as mtn
     from modelopt.torch.opt.conversion import ApplyModeError
 
@@ -122,13 +126,14 @@ def smallest_flops(model: nn.Module, data: ImageData, divisor: int) -> float:
         except ApplyModeError as error:
             if "does not contain any configurable" not in str(error):
                 raise
-            return math.inf  # there is no subnet at all
+            return math.inf
         mtn.sample(space, min)
         with mtn.no_modelopt_patches():  # or it would ask for data to recalibrate with
             return float(mtn.inference_flops(space, _example(model, data), unit=1))
 
 
 def _mode(divisor: int) -> list[tuple[str, Any]]:
+    """Return Model Optimizer's `mode` argument for FastNAS with channels in multiples of `divisor`."""
     from modelopt.torch.prune.fastnas import FastNASConfig
 
     config = FastNASConfig()
@@ -142,7 +147,10 @@ def _example(model: nn.Module, data: ImageData) -> Tensor:
 
 
 def plain_copy(model: nn.Module) -> nn.Module:
-    """FastNAS changes the model that it is given, and refuses one that is channels-last or that it pruned before."""
+    """Return a copy that FastNAS accepts, without channels-last weights or the marks of an earlier pruning.
+
+    FastNAS changes the model that it is given, so it always gets a copy.
+    """
     plain = copy.deepcopy(model).to(memory_format=torch.contiguous_format).eval()
     for attributes in map(vars, plain.modules()):
         if "_dynamic_depth" in attributes:

@@ -3,7 +3,7 @@
 import copy
 import importlib
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any
 from warnings import catch_warnings, warn_explicit
@@ -17,6 +17,7 @@ from shrinker.core.notices import hide_known_notices
 
 
 def require_usable_torchprofile() -> None:
+    """Say what to install if torchprofile, which Model Optimizer needs, is missing or too new."""
     try:
         handlers = getattr(importlib.import_module("torchprofile.profile"), "handlers", None)
     except ImportError:
@@ -40,10 +41,10 @@ def require_model_optimizer() -> None:
         ) from error
 
 
-def spare_the_cuda_compiler() -> None:
-    """On CUDA, Model Optimizer's first rounding compiles an extension: for minutes in silence, or else in vain.
+def skip_cuda_extension() -> None:
+    """Keep Model Optimizer from compiling its CUDA extension, which takes minutes in silence and often fails.
 
-    Told that there is none, it rounds with PyTorch's own operations, as it does on the CPU.
+    Told that there is no extension, it rounds with PyTorch's own operations, as it does on the CPU.
     """
     if torch.cuda.is_available():
         with suppress(ImportError):  # a lesson that needs it says so later
@@ -55,7 +56,7 @@ def spare_the_cuda_compiler() -> None:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Hides Model Optimizer's running commentary and progress bars. Warnings still reach you."""
+    """Hide Model Optimizer's printed output and progress bars inside the block. Warnings still reach you."""
     caught = []
     try:
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), catch_warnings(record=True) as caught:
@@ -67,9 +68,9 @@ def quietly() -> Iterator[None]:
 
 @torch.no_grad()
 def without_quantizers(model: nn.Module) -> tuple[nn.Module, dict[str, Tensor], dict[str, Tensor]]:
-    """A plain copy of a model that `mtq.quantize` changed, the scales of its weights, and the amax of its inputs."""
+    """Return a plain copy of a model that `mtq.quantize` changed, its weights' scales and its inputs' amax."""
     model = copy.deepcopy(model).eval()
-    weight_scales, input_limits = {}, {}
+    weight_scales, input_amax = {}, {}
     layers: dict[str, Any] = {name: layer for name, layer in model.named_modules() if hasattr(layer, "input_quantizer")}
     for name, layer in layers.items():
         if layer.input_quantizer.pre_quant_scale is not None:
@@ -79,16 +80,17 @@ def without_quantizers(model: nn.Module) -> tuple[nn.Module, dict[str, Tensor], 
             )
         if hasattr(layer, "weight_quantizer"):
             if layer.weight_quantizer.is_enabled:
-                amax = _amax(f"{name}'s weights", layer.weight_quantizer, range(2, 9))
+                amax = _amax(f"{name}'s weights", layer.weight_quantizer, allowed_bits=range(2, 9))
                 weight_scales[name] = amax.flatten() / layer.weight_quantizer.maxbound
                 layer.weight.copy_(layer.weight_quantizer(layer.weight))
             if layer.input_quantizer.is_enabled:
-                input_limits[name] = _amax(f"{name}'s inputs", layer.input_quantizer, range(8, 9)).max()
+                input_amax[name] = _amax(f"{name}'s inputs", layer.input_quantizer, allowed_bits=[8]).max()
         layer.export()
-    return model, weight_scales, input_limits
+    return model, weight_scales, input_amax
 
 
-def _amax(subject: str, quantizer: Any, allowed_bits: range) -> Tensor:
+def _amax(subject: str, quantizer: Any, allowed_bits: Sequence[int]) -> Tensor:
+    """Return a quantizer's calibrated amax, or refuse one that integer kernels cannot reproduce."""
     if quantizer.num_bits not in allowed_bits or quantizer.block_sizes or quantizer.amax is None:
         raise CourseError(
             f"Integer kernels cannot hold {subject} as they are quantized (num_bits={quantizer.num_bits}).\n"

@@ -22,7 +22,7 @@ def train_masked(model: nn.Module, masks: ByLayer, data: ImageData, recipe: Reci
 
 
 def cubic_sparsity(progress: float, target: float, start: float = 0.1, end: float = 0.7) -> float:
-    """Zhu and Gupta's (2017) schedule, at the share `progress` of training: fast at first, then ever slower."""
+    """Return the sparsity at the fraction `progress` of training, by Zhu and Gupta's (2017) cubic schedule."""
     if not 0 <= start < end <= 1:
         raise CourseError(f"Pruning cannot start at {start} and end at {end}.\nGive 0 <= start < end <= 1.")
     done = min(1, max(0, (progress - start) / (end - start)))
@@ -42,14 +42,14 @@ def prune_gradually(
     total_steps = recipe.steps(len(data.train))
     cut_steps = {math.ceil(total_steps * cut / cuts) for cut in range(1, cuts + 1)}
     masks = select(magnitude(model), 0)
-    hold = keep_pruned(model, masks)
+    zero_pruned = keep_pruned(model, masks)
 
     def after_step(model: nn.Module, step: int) -> None:
-        nonlocal masks, hold
+        nonlocal masks, zero_pruned
         if step in cut_steps:
             masks = select(magnitude(model), cubic_sparsity(step / total_steps, sparsity), previous=masks)
-            hold = keep_pruned(model, masks)
-        hold(model, step)
+            zero_pruned = keep_pruned(model, masks)
+        zero_pruned(model, step)
 
     return train(model, data, replace(recipe, check_every=recipe.epochs), seed=seed, after_step=after_step)
 

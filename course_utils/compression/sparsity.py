@@ -12,10 +12,11 @@ from numbers import Real
 import torch
 from torch import Tensor, nn
 
-from course_utils.compression.channels import channel_groups, per_channel, remove_channels
+from course_utils.compression.channels import per_channel, remove_channels
 from course_utils.measure import weighted_layers
 from course_utils.training import AfterStep
 from shrinker.core import CourseError
+from shrinker.layers.channel_groups import channel_groups
 from shrinker.layers.low_bit import LowBit, Rounded, as_rows
 
 __all__ = ["apply_masks", "keep_pruned", "per_channel", "remove_channels", "select", "sparsity_of"]
@@ -24,9 +25,10 @@ ByLayer = Mapping[str, Tensor]
 
 
 def checked_sparsity(sparsity: float) -> float:
+    """Return `sparsity` as a float, or refuse one that is not from 0 to below 1."""
     if not (isinstance(sparsity, Real) and 0 <= sparsity < 1):
         raise CourseError(
-            f"The sparsity {sparsity!r} cannot be used.\nGive the share to remove, from 0 to below 1: 0.9 means 90%."
+            f"The sparsity {sparsity!r} cannot be used.\nGive the fraction to remove, from 0 to below 1: 0.9 is 90%."
         )
     return float(sparsity)
 
@@ -34,10 +36,10 @@ def checked_sparsity(sparsity: float) -> float:
 def select(
     scores: ByLayer, sparsity: float, *, scope: str = "global", previous: ByLayer | None = None
 ) -> dict[str, Tensor]:
-    """Masks that remove the share `sparsity` with the lowest scores, from all layers together or ("local") from each.
+    """Return masks that remove the fraction `sparsity` with the lowest scores, from all layers or ("local") from each.
 
-    What `previous` masks removed stays removed. Every layer keeps at least its best, and tied scores lose
-    evenly over their positions.
+    What `previous` masks removed stays removed. Every layer keeps at least its highest score. Among tied scores, the
+    removed ones are spread evenly over the positions.
     """
     sparsity = checked_sparsity(sparsity)
     if scope not in ("global", "local"):
@@ -45,61 +47,68 @@ def select(
     if not scores:
         raise CourseError("There is nothing to prune.\nUse a model with a convolution or a linear layer.")
     if scope == "local":
-        return {
-            name: _lowest_out({name: each}, min(round(sparsity * each.numel()), each.numel() - 1), previous)[name]
-            for name, each in scores.items()
-        }
-    total = sum(each.numel() for each in scores.values())
-    if round(sparsity * total) > total - len(scores):
+        masks = {}
+        for name, layer_scores in scores.items():
+            size = layer_scores.numel()
+            masks |= _mask_lowest({name: layer_scores}, min(round(sparsity * size), size - 1), previous)
+        return masks
+    total = sum(layer_scores.numel() for layer_scores in scores.values())
+    count = round(sparsity * total)
+    if count > total - len(scores):
+        highest = math.floor(1e6 * (1 - len(scores) / total)) / 1e6  # rounded down to six digits
         raise CourseError(
-            f"A sparsity of {sparsity:g} would empty a layer: it leaves {total - round(sparsity * total)} of {total:,} "
-            f"for {len(scores)} layers.\nChoose at most {math.floor(1e6 * (1 - len(scores) / total)) / 1e6:g}."
+            f"A sparsity of {sparsity:g} would empty a layer: it leaves {total - count} of {total:,} "
+            f"for {len(scores)} layers.\nChoose at most {highest:g}."
         )
-    return _lowest_out(scores, round(sparsity * total), previous)
+    return _mask_lowest(scores, count, previous)
 
 
-def _lowest_out(scores: ByLayer, count: int, previous: ByLayer | None) -> dict[str, Tensor]:
-    ranking = torch.cat([each.detach().flatten().float() for each in scores.values()])
-    sizes = [each.numel() for each in scores.values()]
+def _mask_lowest(scores: ByLayer, count: int, previous: ByLayer | None) -> dict[str, Tensor]:
+    """Return masks that remove the `count` lowest of all these scores."""
+    ranking = torch.cat([layer_scores.detach().flatten().float() for layer_scores in scores.values()])
+    sizes = [layer_scores.numel() for layer_scores in scores.values()]
     for name, part in zip(scores, ranking.split(sizes), strict=True):
         if not part.isfinite().all():
             raise CourseError(f"Some scores of {name} are NaN or infinite.\nCheck its weights, and the criterion.")
         if previous is not None:
             part.masked_fill_(~previous[name].flatten().to(part.device), -math.inf)
-        part[part.argmax()] = math.inf
-    if (gone := int(ranking.isneginf().sum())) > count:
+        part[part.argmax()] = math.inf  # so that no layer is emptied
+    removed = int(ranking.isneginf().sum())
+    if removed > count:
         raise CourseError(
-            f"The previous masks remove {gone:,} already, and this sparsity only {count:,}.\n"
+            f"The previous masks remove {removed:,} already, and this sparsity only {count:,}.\n"
             "Raise the sparsity, or leave `previous` out."
         )
     keep = torch.ones_like(ranking, dtype=torch.bool)
     if count:
         threshold = ranking.kthvalue(count).values
         keep = ranking >= threshold
-        tied, missing = (ranking == threshold).nonzero().flatten(), count - int((~keep).sum())
-        keep[tied[torch.arange(missing, device=tied.device) * len(tied) // missing]] = False
+        tied = (ranking == threshold).nonzero().flatten()
+        missing = count - int((~keep).sum())
+        evenly_spaced = torch.arange(missing, device=tied.device) * len(tied) // missing
+        keep[tied[evenly_spaced]] = False
     return {name: part.view(scores[name].shape) for name, part in zip(scores, keep.split(sizes), strict=True)}
 
 
 def sparsity_of(masks: ByLayer) -> float:
-    """The share that `masks` remove."""
+    """Return the fraction that `masks` remove."""
     return 1 - sum(int(mask.count_nonzero()) for mask in masks.values()) / sum(mask.numel() for mask in masks.values())
 
 
 def keep_pruned(model: nn.Module, masks: ByLayer) -> AfterStep:
-    """An `after_step` for `train`, which sets the pruned weights back to zero after every update."""
+    """Return an `after_step` for `train`, which sets the pruned weights back to zero after every update."""
     layers = weighted_layers(model)
     groups = channel_groups(model) if any(mask.ndim == 1 for mask in masks.values()) else {}
-    pruned: list[tuple[str, Tensor]] = []
+    pruned: list[tuple[str, Tensor]] = []  # a parameter's name, and where it must be zero
     for name, mask in masks.items():
-        gone = mask.logical_not()
+        removed = mask.logical_not()
         if name in layers and mask.shape == layers[name].weight.shape:
-            key, gone = _stored_weight(name, layers[name], gone)
-            pruned.append((f"{name}.{key}".lstrip("."), gone))
+            key, removed = _stored_weight(name, layers[name], removed)
+            pruned.append((f"{name}.{key}".lstrip("."), removed))
         elif name in groups and mask.shape == layers[name].weight.shape[:1]:
             for key, tensor, axis in groups[name].tensors(model):
                 if isinstance(tensor, nn.Parameter):
-                    pruned.append((key, gone.view(-1, *[1] * (tensor.ndim - 1 - axis))))
+                    pruned.append((key, removed.view(-1, *[1] * (tensor.ndim - 1 - axis))))
         else:
             raise CourseError(
                 f"The mask for {name!r}, of shape {tuple(mask.shape)}, fits no layer of this model.\n"
@@ -108,16 +117,17 @@ def keep_pruned(model: nn.Module, masks: ByLayer) -> AfterStep:
 
     @torch.no_grad()
     def after_step(model: nn.Module, _step: int) -> None:
-        for place, (key, gone) in enumerate(pruned):
+        for index, (key, removed) in enumerate(pruned):
             parameter = model.get_parameter(key)
-            pruned[place] = key, gone.to(parameter.device)  # kept, since a copy to a GPU waits for it
-            parameter.masked_fill_(pruned[place][1], 0)
+            on_device = removed.to(parameter.device)
+            pruned[index] = key, on_device  # a copy at every step would stall a GPU
+            parameter.masked_fill_(on_device, 0)
 
     return after_step
 
 
 def _stored_weight(name: str, layer: nn.Module, mask: Tensor) -> tuple[str, Tensor]:
-    """The parameter that holds the layer's weight, and `mask` in its shape."""
+    """Return the name of the parameter that holds the layer's weight, and `mask` in its shape."""
     if not isinstance(layer, LowBit):
         return "weight", mask
     if not isinstance(layer.stored, Rounded):
@@ -126,7 +136,7 @@ def _stored_weight(name: str, layer: nn.Module, mask: Tensor) -> tuple[str, Tens
 
 
 def apply_masks(model: nn.Module, masks: ByLayer) -> nn.Module:
-    """A plain copy of `model`, with zeros where the masks say so."""
+    """Return a plain copy of `model`, with zeros where the masks say so."""
     model = copy.deepcopy(model)
     keep_pruned(model, masks)(model, 0)
     return model

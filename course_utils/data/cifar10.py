@@ -24,16 +24,17 @@ DIGESTS = {
 
 
 def record_keys(records: Records) -> list[bytes]:
+    """Return each record's SHA-256, which identifies an image in any copy."""
     return [hashlib.sha256(record.data).digest() for record in records]
 
 
 def set_digest(keys: list[bytes]) -> str:
-    """Names a set of images, whatever their order."""
+    """Return a hash of a set of images that does not depend on their order."""
     return hashlib.sha256(b"".join(sorted(keys))).hexdigest()
 
 
 def read_cifar10(path: Path) -> ImageData:
-    """CIFAR-10 from an archive, a folder or parquet files. Refuses anything but the exact images."""
+    """Read CIFAR-10 from an archive, a folder or parquet files. Anything but the exact images is refused."""
     training_records, test_records = read_records(path)
     training = _verified_split(training_records, "training", path)
     held_out = VALIDATION_PER_CLASS * len(CLASSES)
@@ -47,7 +48,7 @@ def read_cifar10(path: Path) -> ImageData:
 
 
 def _verified_split(records: Records, part: str, path: Path) -> Split:
-    """Classes take turns, and within a class the smallest key comes first."""
+    """Check the records' hash, and order them: the classes take turns, each in the order of its keys."""
     keys = record_keys(records)
     if set_digest(keys) != DIGESTS[part]:
         raise CourseError(

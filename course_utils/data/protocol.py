@@ -1,4 +1,4 @@
-"""All that the training loop, the measures and the techniques know about data. Images and text both provide it.
+"""The interface that training, measuring and compressing need from data. Images and text both provide it.
 
 The loss is the same for both: the cross-entropy of each label, be it an image's class or the next token.
 """
@@ -16,25 +16,28 @@ class Examples(Protocol):
     """One split: a dataclass of tensors, with a row in each for every example."""
 
     layout: ClassVar[torch.memory_format]
-    """The one in which PyTorch runs these inputs fastest."""
+    """The memory layout in which PyTorch runs these inputs fastest."""
     gradient_batch: ClassVar[int]
     """How many examples a backward pass can easily hold in memory."""
 
     def __len__(self) -> int: ...
 
-    def head(self, count: int | None) -> Self: ...
+    def head(self, count: int | None) -> Self:
+        """Return the first `count` examples, or all for None."""
 
     def batches(self, batch_size: int = ...) -> Iterator[tuple[Tensor, Tensor]]:
-        """Inputs and labels, in order."""
+        """Yield inputs and labels, in order."""
 
     def training_batch(self, chosen: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
-        """The inputs and labels at these positions, augmented as the recipe says."""
+        """Return the inputs and labels at these positions, augmented as the recipe says."""
 
     def score(self, logits: Iterable[Tensor]) -> float:
-        """In percent, where higher is better, from a model's logits for each of `batches()`."""
+        """Return a percentage, where higher is better, from a model's logits for each of `batches()`."""
 
 
 class Data(Protocol):
+    """A data set, as far as training sees it. That leaves out the test split."""
+
     @property
     def name(self) -> str: ...
 

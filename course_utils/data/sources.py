@@ -46,13 +46,13 @@ def load_data(
     if source not in (AUTO, CIFAR10):
         return read_cifar10(user_path(source)).subset(*images)
     try:
-        cifar10 = cached_cifar10(home_folder(home), insist=source == CIFAR10)
+        cifar10 = cached_cifar10(home_folder(home))
     except CourseError as error:
         raise_if_out_of_resources(error)
         if source == CIFAR10:
             raise
         rule = "=" * 79
-        notice = "USING THE DRAWN `shapes` SET. NO FIGURE BELOW IS A CIFAR-10 FIGURE."
+        notice = "USING THE DRAWN `shapes` SET. NO RESULT BELOW IS A CIFAR-10 RESULT."
         print(rule, notice, error, rule, sep="\n", file=sys.stderr)
         return draw_shapes(*images)
     return cifar10.subset(*images)
@@ -88,7 +88,7 @@ def require_results_folder(home: Path, out: str | Path | None, source: str | Non
 
 
 def is_own_folder(source: str) -> bool:
-    """Whether `source` is a folder of folders, with no file of CIFAR-10's in it."""
+    """Return whether `source` is a folder of class folders, with no file of CIFAR-10 in it."""
     path = user_path(source)
     if source in DATA_NAMES or not path.is_dir():
         return False
@@ -96,13 +96,14 @@ def is_own_folder(source: str) -> bool:
 
 
 def verified_source(source: str) -> str:
-    """`shapes`, or the full path of a sound CIFAR-10, for a process with another folder and another home."""
+    """Check the data, and return `shapes` or CIFAR-10's absolute path, which any other process can use."""
     require_built_in(source)
     load_data(source, images=(1, 1, 1))
     return str(cache_folder(home_folder()).absolute()) if source == CIFAR10 else located(source)
 
 
 def require_built_in(source: str) -> None:
+    """Refuse a folder of the user's own images."""
     if is_own_folder(source):
         raise CourseError(
             f"{source} holds no CIFAR-10 files, and the lessons' checkpoints know only CIFAR-10 and shapes.\n"

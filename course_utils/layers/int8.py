@@ -7,18 +7,22 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
-from course_utils.layers.folding import folded, layer_at, trace
+from course_utils.layers.folding import folded
 from course_utils.layers.quantized import QuantizedConv2d, QuantizedLinear, QuantizedWeights, Quantizer
 from shrinker.core import CourseError
 from shrinker.layers.low_bit import refuse_rounded
+from shrinker.layers.tracing import layer_at, trace
 
 
 class Int8Network(nn.Module):
-    """`model` with BatchNorm folded and quantizers in place. `quantization.to_int8` makes one and sets its scales."""
+    """`model` with BatchNorm folded and quantizers in prefix. `quantization.to_int8` makes one and sets its scales.
+
+    The layers named in `spared` are neither folded nor quantized.
+    """
 
     def __init__(self, model: nn.Module, spared: Collection[str] = ()) -> None:
         super().__init__()
-        self.steps = _quantized_steps(model, spared)
+        self.steps = _quantized_graph(model, spared)
         if not any(self.layers_with_inputs()):
             refuse_rounded(model, "quantize")
             raise CourseError("The model has no convolution or linear layer inside it.\nThere is nothing to quantize.")
@@ -29,16 +33,17 @@ class Int8Network(nn.Module):
         return logits
 
     def graphs(self) -> list[fx.GraphModule]:
-        """The whole network's steps, and those of the parts of any layer that cannot be traced."""
-        return [each for each in self.modules() if isinstance(each, fx.GraphModule)]
+        """Return the whole network's graph, and those of the parts of any layer that cannot be traced."""
+        return [module for module in self.modules() if isinstance(module, fx.GraphModule)]
 
     def layers_with_inputs(self) -> Iterator[tuple[fx.Node, QuantizedWeights, Quantizer]]:
-        """Each call of a layer with weights, and the quantizer that feeds it."""
+        """Yield each call of a layer with weights: its node, the layer, and the quantizer of its input."""
         for steps in self.graphs():
             yield from layers_with_inputs(steps)
 
 
 def layers_with_inputs(steps: fx.GraphModule) -> Iterator[tuple[fx.Node, QuantizedWeights, Quantizer]]:
+    """Yield each call of a layer with weights in one graph: its node, the layer, and the quantizer of its input."""
     for node in steps.graph.nodes:
         if isinstance(layer := layer_at(steps, node), QuantizedWeights):
             quantizer = layer_at(steps, node.all_input_nodes[0])
@@ -46,10 +51,12 @@ def layers_with_inputs(steps: fx.GraphModule) -> Iterator[tuple[fx.Node, Quantiz
             yield node, layer, quantizer
 
 
-def _quantized_steps(model: nn.Module, spared: Collection[str] = ()) -> fx.GraphModule:
+def _quantized_graph(model: nn.Module, spared: Collection[str] = ()) -> fx.GraphModule:
+    """Fold and trace `model`, and quantize its layers' weights and activations."""
     steps = trace(folded(model, spared))
-    _drop_idle_layers(steps)
-    for name in dict.fromkeys(str(node.target) for node in steps.graph.nodes if node.op == "call_module"):
+    _remove_no_ops(steps)
+    called = [str(node.target) for node in steps.graph.nodes if node.op == "call_module"]
+    for name in dict.fromkeys(called):  # once each, in order
         layer = steps.get_submodule(name)
         if name in spared:
             continue
@@ -63,16 +70,17 @@ def _quantized_steps(model: nn.Module, spared: Collection[str] = ()) -> fx.Graph
     return steps
 
 
-def _quantize_parts(untraceable: nn.Module, place: str, spared: Collection[str]) -> None:
-    """Its own steps stay in float. Each layer that it holds becomes a small int8 network."""
+def _quantize_parts(untraceable: nn.Module, prefix: str, spared: Collection[str]) -> None:
+    """Make a small int8 network of each layer inside an untraceable module. Its own operations stay in float."""
     for name, part in list(untraceable.named_children()):
-        if isinstance(part, nn.Conv2d | nn.Linear) and f"{place}.{name}" not in spared:
-            setattr(untraceable, name, _quantized_steps(nn.Sequential(part)))
+        if isinstance(part, nn.Conv2d | nn.Linear) and f"{prefix}.{name}" not in spared:
+            setattr(untraceable, name, _quantized_graph(nn.Sequential(part)))
         elif not isinstance(part, nn.MultiheadAttention):  # it reads its parts' weights directly
-            _quantize_parts(part, f"{place}.{name}", spared)
+            _quantize_parts(part, f"{prefix}.{name}", spared)
 
 
-def _drop_idle_layers(steps: fx.GraphModule) -> None:
+def _remove_no_ops(steps: fx.GraphModule) -> None:
+    """Remove the layers that do nothing in evaluation mode."""
     for node in list(steps.graph.nodes):
         if isinstance(layer_at(steps, node), nn.Identity | nn.Dropout):
             node.replace_all_uses_with(node.all_input_nodes[0])
@@ -81,7 +89,7 @@ def _drop_idle_layers(steps: fx.GraphModule) -> None:
 
 
 def _insert_quantizers(steps: fx.GraphModule) -> None:
-    """Integer kernels read and write integers. Checkpoints name the quantizers by this order, so it is fixed."""
+    """Quantize the inputs and outputs of every integer kernel. Checkpoints depend on the quantizers' order."""
 
     def is_kernel(node: fx.Node) -> bool:
         adds_tensors = node.target in (operator.add, torch.add) and len(node.all_input_nodes) == 2
@@ -93,7 +101,7 @@ def _insert_quantizers(steps: fx.GraphModule) -> None:
     rounded = set()
     for node in filter(is_kernel, steps.graph.nodes):
         rounded.update(node.all_input_nodes)
-        # A ReLU comes free with the rounding after it, since uint8 has no negative values.
+        # The quantizer after a ReLU does the ReLU's work, since uint8 has no negative values.
         users = list(node.users)
         result = users[0] if len(users) == 1 and is_relu(users[0]) else node
         if all(user.op != "output" for user in result.users):  # the logits stay floats

@@ -33,23 +33,26 @@ class Quantizer(nn.Module):
 
 
 class QuantizedWeights:
-    """One learned scale for each output channel."""
+    """A mixin for layers whose weights are rounded, with one learned scale for each output channel."""
 
     weight: Tensor
     bias: Tensor | None
 
     def adopt(self, layer: nn.Conv2d | nn.Linear) -> None:
+        """Take over a float layer's weight and bias."""
         self.weight, self.bias = layer.weight, layer.bias
         self.log_scale = nn.Parameter(layer.weight.new_zeros(len(layer.weight)))
 
     def scale(self) -> Tensor:
-        """Shaped to divide the weight by."""
+        """Return the scales, shaped to divide the weight by."""
         return self.log_scale.exp().view(-1, *[1] * (self.weight.ndim - 1))
 
     def rounded_weight(self) -> Tensor:
+        """Return the weight on its integer grid, as floats."""
         return fake_quantize(self.weight, self.scale(), -WEIGHT_LIMIT, WEIGHT_LIMIT)
 
     def apply_weights(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Compute the layer's output with this weight and bias."""
         return F.linear(x, weight, bias)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -57,12 +60,16 @@ class QuantizedWeights:
 
 
 class QuantizedLinear(QuantizedWeights, nn.Linear):  # type: ignore[misc]
+    """A linear layer with rounded weights."""
+
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__(layer.in_features, layer.out_features, device="meta")
         self.adopt(layer)
 
 
 class QuantizedConv2d(QuantizedWeights, nn.Conv2d):
+    """A convolution with rounded weights."""
+
     def __init__(self, layer: nn.Conv2d) -> None:
         shape = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups")
         settings = {name: getattr(layer, name) for name in (*shape, "padding_mode")}

@@ -1,1 +1,1 @@
-"""A lesson's set-up, tables and scoreboards. A run's report borrows the last two."""
+"""A lesson's set-up and scoreboards. The report of `run` uses the scoreboards too."""

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +36,11 @@ def _same_checkpoint(first: Path, second: Path) -> bool:
 
 
 def _free_earlier_path(path: Path) -> Path:
-    stem = f"{path.stem}-{time.strftime('%Y%m%d-%H%M%S', time.localtime(path.stat().st_mtime))}"
-    names = (f"{stem}{f'-{number}' if number > 1 else ''}{path.suffix}" for number in count(1))
-    return next(path.parent / "earlier" / name for name in names if not (path.parent / "earlier" / name).exists())
+    """Return an unused path in `earlier/`, named after the file and the time at which it was written."""
+    written = time.strftime("%Y%m%d-%H%M%S", time.localtime(path.stat().st_mtime))
+    candidate = path.parent / "earlier" / f"{path.stem}-{written}{path.suffix}"
+    number = 2
+    while candidate.exists():
+        candidate = candidate.with_stem(f"{path.stem}-{written}-{number}")
+        number += 1
+    return candidate

@@ -15,11 +15,13 @@ from shrinker.loading.images.splits import ImageData
 from shrinker.runtimes.onnx.session import OnnxModel
 
 LESSON_BATCH = 64  # at batch 1, PyTorch's own overhead hides most of a small model's arithmetic
+_MIN_REPEATS = 15
+_TIMED_IMAGES = 200  # small batches are timed more often, until this many images have passed
 
 
 @dataclass(frozen=True)
 class Score:
-    """One model's figures. `seconds` is the time spent making it, where that is known."""
+    """One model's results. `seconds` is the time spent making it, where that is known."""
 
     name: str
     test_accuracy: float
@@ -33,7 +35,10 @@ class Score:
 
 @dataclass(frozen=True)
 class Scoreboard:
-    """`board["baseline"]` is one model's `Score`. `method` says how bytes and latency were measured, on which `cpu`."""
+    """Several models' scores. `board["baseline"]` is one model's `Score`.
+
+    `method` says how bytes and latency were measured, and `cpu` on which processor.
+    """
 
     dataset: str
     test_images: int
@@ -45,10 +50,11 @@ class Scoreboard:
         return {score.name: score for score in self.scores}[name]
 
     def interval(self, score: Score) -> tuple[float, float]:
+        """Return the 95% interval of a score's test accuracy."""
         return measure.accuracy_interval(score.test_accuracy, self.test_images)
 
     def table(self, *, costs: bool = True) -> Table:
-        """Without `costs`, it leaves out the parameters, FLOPs, bytes and latency."""
+        """Return the scores as a table. Without `costs`, it leaves out the parameters, FLOPs, bytes and latency."""
         columns = {
             "model": lambda score: score.name,
             "test accuracy": lambda score: f"{score.test_accuracy:.2f}%",
@@ -76,6 +82,7 @@ class Scoreboard:
 
 
 def duration(seconds: float) -> str:
+    """Format a time in seconds, or from five minutes on in minutes."""
     return f"{seconds:.0f} s" if seconds < 300 else f"{seconds / 60:.0f} min"
 
 
@@ -100,16 +107,16 @@ def score_files(
     """Measure ONNX `files` in ONNX Runtime. The `models` that they came from give the parameters and FLOPs."""
     if missing := [name for name in files if name not in models]:
         raise CourseError(f"There is no model for the file {missing[0]!r}.\nGive `models` the same names as `files`.")
-    running = {name: OnnxModel(file) for name, file in files.items()}
-    repeats = max(15, 200 // batch_size)
-    times = measure.latencies(running, batch_size=batch_size, repeats=repeats, image_shape=data.image_shape)
-    sizes = {name: file.bytes for name, file in running.items()}
+    scored = {name: OnnxModel(file) for name, file in files.items()}
+    repeats = max(_MIN_REPEATS, _TIMED_IMAGES // batch_size)
+    times = measure.latencies(scored, batch_size=batch_size, repeats=repeats, image_shape=data.image_shape)
+    sizes = {name: file.bytes for name, file in scored.items()}
     method = f"Measured on the ONNX files. ms: a batch of {batch_size} in ONNX Runtime on one CPU thread (median)."
-    return _scoreboard(running, models, data, sizes, times, seconds or {}, method)
+    return _scoreboard(scored, models, data, sizes, times, seconds or {}, method)
 
 
 def _scoreboard(
-    running: Mapping[str, nn.Module],
+    scored: Mapping[str, nn.Module],
     models: Mapping[str, nn.Module],
     data: ImageData,
     sizes: Mapping[str, int],
@@ -117,10 +124,11 @@ def _scoreboard(
     seconds: Mapping[str, float],
     method: str,
 ) -> Scoreboard:
+    """Measure the accuracy of `scored`, and count the parameters and FLOPs of the `models` with the same names."""
     scores = tuple(
         Score(
             name=name,
-            test_accuracy=measure.accuracy(running[name], data.test),
+            test_accuracy=measure.accuracy(scored[name], data.test),
             parameters=measure.count_parameters(models[name]),
             nonzero_weights=measure.count_nonzero_weights(models[name]),
             flops=measure.count_flops(models[name], data.image_shape),
@@ -128,7 +136,7 @@ def _scoreboard(
             latency_ms=times[name].median,
             seconds=seconds.get(name),
         )
-        for name in running
+        for name in scored
     )
     cpu = f"{processor()}, {torch.backends.cpu.get_cpu_capability()}"
     return Scoreboard(data.name, len(data.test), method, scores, cpu)

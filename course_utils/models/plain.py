@@ -10,11 +10,15 @@ from shrinker.layers.normalize import Normalize
 
 
 def plain_cnn(widths: Sequence[int] = (16, 32, 64, 64), *, classes: int = 10, seed: int = 0) -> nn.Sequential:
-    """One 3x3 convolution for each width. The image is halved before each one that widens it."""
+    """Build a CNN with one 3x3 convolution for each width. The image is halved before each one that widens."""
     layers: list[nn.Module] = [Normalize(CIFAR10_MEAN, CIFAR10_STD)]
     with seeded(seed):
-        for index, (before, width) in enumerate(zip([3, *widths], widths, strict=False)):
-            if index and width > before:
+        for index, (in_width, width) in enumerate(zip([3, *widths], widths, strict=False)):
+            if index and width > in_width:
                 layers.append(nn.MaxPool2d(2))
-            layers += [nn.Conv2d(before, width, 3, padding=1, bias=False), nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
+            layers += [
+                nn.Conv2d(in_width, width, 3, padding=1, bias=False),
+                nn.BatchNorm2d(width),
+                nn.ReLU(inplace=True),
+            ]
         return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], classes))

@@ -57,7 +57,7 @@ class ResNet(nn.Module):
     """Three stages of residual blocks, for images in [0, 1]. The defaults give ResNet20.
 
     `widths` are the stages' channels. `inner_widths` are the channels between each block's two
-    convolutions, which pruning narrows. A width of 0 leaves the block out, unless it halves the picture.
+    convolutions, which pruning narrows. A width of 0 leaves the block out, unless it halves the image.
     With `projection`, those two blocks' shortcuts are learned. With a `seed`, the initial weights depend on it alone.
     """
 
@@ -80,10 +80,13 @@ class ResNet(nn.Module):
         out_widths = [width for width in widths for _ in range(per_stage)]
         in_widths = [widths[0], *out_widths[:-1]]
         strides = [2 if index in (per_stage, 2 * per_stage) else 1 for index in range(3 * per_stage)]
-        shapes = zip(in_widths, inner_widths or out_widths, out_widths, strides, strict=True)
-        blocks = [ResidualBlock(*shape) if shape[1] else nn.Identity() for shape in shapes]
-        for index in (per_stage, 2 * per_stage) if projection else ():
-            blocks[index].shortcut = ProjectionShortcut(in_widths[index], out_widths[index], stride=2)
+        blocks: list[nn.Module] = []
+        for index, inner_width in enumerate(inner_widths or out_widths):
+            shape = in_widths[index], inner_width, out_widths[index], strides[index]
+            blocks.append(ResidualBlock(*shape) if inner_width else nn.Identity())
+        if projection:
+            for index in (per_stage, 2 * per_stage):
+                blocks[index].shortcut = ProjectionShortcut(in_widths[index], out_widths[index], stride=2)
 
         self.normalize = Normalize(mean, std)
         self.conv1 = nn.Conv2d(3, widths[0], 3, padding=1, bias=False)
@@ -95,6 +98,7 @@ class ResNet(nn.Module):
         self._initialise(None if seed is None else torch.Generator().manual_seed(seed))
 
     def _initialise(self, generator: torch.Generator | None) -> None:
+        """Draw the initial weights as He et al. (2015) do."""
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d):
                 # A ReLU halves the signal's power, and a variance of 2 / inputs doubles it again.
@@ -108,13 +112,13 @@ class ResNet(nn.Module):
         return self.linear(F.adaptive_avg_pool2d(x, 1).flatten(1))
 
     def blocks(self) -> dict[str, ResidualBlock]:
-        """The residual blocks by name, from input to output."""
+        """Return the residual blocks by name, from input to output."""
         return {name: block for name, block in self.named_modules() if isinstance(block, ResidualBlock)}
 
     def architecture(self) -> dict[str, Any]:
-        """Arguments that build this shape again. Read from the layers, so they hold after pruning."""
+        """Return arguments that build this shape again. They are read from the layers, so they hold after pruning."""
         blocks: list[Any] = [*self.layer1, *self.layer2, *self.layer3]
-        halving = blocks[:: len(blocks) // 3][1:]
+        halving: list[Any] = [self.layer2[0], self.layer3[0]]
         return {
             "depth": 2 * len(blocks) + 2,
             "widths": [self.conv1.out_channels, *(block.conv2.out_channels for block in halving)],
@@ -125,6 +129,7 @@ class ResNet(nn.Module):
 
 
 def _blocks_per_stage(depth: int, widths: Sequence[int], inner_widths: Sequence[int] | None) -> int:
+    """Return the number of blocks in each stage, or refuse a shape that cannot be built."""
     per_stage, remainder = divmod(depth - 2, 6)
     if per_stage < 1 or remainder:
         raise CourseError(f"A ResNet cannot have depth {depth}.\nUse 6n + 2 layers: 8, 14, 20, 32 and so on.")

@@ -73,7 +73,7 @@ class VisionTransformer(nn.Module):
         return self.linear(self.norm(self.blocks(tokens)).mean(dim=1))
 
     def architecture(self) -> dict[str, Any]:
-        """Arguments that build this shape again. Read from the layers, so they hold after pruning."""
+        """Return arguments that build this shape again. They are read from the layers, so they hold after pruning."""
         return {
             "width": self.embed.out_channels,
             "hidden_widths": [block.up.out_features for block in self.modules() if isinstance(block, TransformerBlock)],

@@ -1,4 +1,4 @@
-"""The course's pictures, in one style, each with alt text."""
+"""The course's plots, in one style, each with alt text."""
 
 from course_utils.plots.charts import curves, diagram, images, scores, seed_dots
 from course_utils.plots.style import figure

@@ -34,10 +34,16 @@ _TECHNIQUES = {
     "sparse": "pruning",
     "baseline": "baseline",
 }
+_MARKERS = "os^v"
+_IMAGES_PER_ROW = 10
 
 
 def color_of(name: str) -> str:
-    return COLORS[next((technique for word, technique in _TECHNIQUES.items() if word in name.lower()), "control")]
+    """Return the colour of the technique that a model's name mentions."""
+    for word, technique in _TECHNIQUES.items():
+        if word in name.lower():
+            return COLORS[technique]
+    return COLORS["control"]
 
 
 def diagram(name: str) -> None:
@@ -49,14 +55,15 @@ def diagram(name: str) -> None:
 
 
 def curves(histories: Mapping[str, Sequence[Check]], data: ImageData | str, title: str = "Training") -> None:
-    """Training loss and validation accuracy of each run, against the epoch."""
+    """Plot each run's training loss and validation accuracy against the epoch."""
     ends = "; ".join(f"{name} ends at {checks[-1].validation_accuracy:.1f}%" for name, checks in histories.items())
     alt = f"Training loss and validation accuracy against the epoch. {ends}."
     with figure(title, data, alt=alt, columns=2, size=(8.5, 3.4)) as (left, right):
         used: list[str] = []
         for name, checks in histories.items():
             color = color_of(name)
-            style = {"color": color, "marker": "os^v"[used.count(color) % 4], "ls": "--" if color in used else "-"}
+            marker = _MARKERS[used.count(color) % len(_MARKERS)]  # tells runs of one colour apart
+            style = {"color": color, "marker": marker, "ls": "--" if color in used else "-"}
             used.append(color)
             epochs = [check.epoch for check in checks]
             left.plot(epochs, [check.training_loss for check in checks], label=name, **style)
@@ -68,7 +75,7 @@ def curves(histories: Mapping[str, Sequence[Check]], data: ImageData | str, titl
 def seed_dots(
     axes: Axes, arms: Mapping[str, Sequence[float]], technique: str, label: str = "test accuracy (%)"
 ) -> None:
-    """A row for each arm, with a dot for each seed and a bar at the mean. Controls are grey."""
+    """Draw a row for each method in `arms`, with a dot for each seed and a bar at the mean. Controls are grey."""
     for row, (name, values) in enumerate(arms.items()):
         color = COLORS["control" if "control" in name else technique]
         axes.plot(values, [row] * len(values), "o", color=color, markersize=7, alpha=0.7)
@@ -78,10 +85,10 @@ def seed_dots(
 
 
 def images(pictures: Tensor, captions: Sequence[str], data: ImageData | str | None, title: str) -> None:
-    """A batch of images, as bytes or in [0, 1], in rows of ten."""
-    rows = math.ceil(len(pictures) / 10)
+    """Show a batch of images, as bytes or in [0, 1], in rows of ten."""
+    rows = math.ceil(len(pictures) / _IMAGES_PER_ROW)
     alt = f"{len(pictures)} small images, captioned: {', '.join(' '.join(text.split()) for text in captions)}."
-    with figure(title, data, alt=alt, rows=rows, columns=10, size=(9.5, 0.4 + 1.3 * rows)) as grid:
+    with figure(title, data, alt=alt, rows=rows, columns=_IMAGES_PER_ROW, size=(9.5, 0.4 + 1.3 * rows)) as grid:
         for axes in grid.flat:
             axes.set_axis_off()
         for axes, picture, caption in zip(grid.flat, pictures.cpu(), captions, strict=False):
@@ -90,12 +97,12 @@ def images(pictures: Tensor, captions: Sequence[str], data: ImageData | str | No
 
 
 def scores(board: Scoreboard) -> None:
-    """A scoreboard as a chart: accuracy with its interval, FLOPs, size and latency."""
+    """Plot a scoreboard: accuracy with its interval, FLOPs, size and latency."""
     show(*scores_png(board))
 
 
 def scores_png(board: Scoreboard) -> tuple[bytes, str]:
-    """The chart and its alt text."""
+    """Return the chart of `scores` as a PNG file's content, and its alt text."""
     names = [score.name for score in board.scores]
     costs = {
         "FLOPs (millions)": ([score.flops / 1e6 for score in board.scores], "{:.1f}"),
@@ -105,7 +112,8 @@ def scores_png(board: Scoreboard) -> tuple[bytes, str]:
     with styled(f"Scoreboard ({board.dataset})", (9.5, 1.3 + 0.45 * len(names))) as canvas:
         panels: Any = canvas.subplots(1, 4, sharey=True, width_ratios=[2.2, 1, 1, 1])
         for row, score in enumerate(board.scores):
-            (low, high), value = board.interval(score), score.test_accuracy
+            value = score.test_accuracy
+            low, high = board.interval(score)
             spread = [[max(0, value - low)], [max(0, high - value)]]
             panels[0].errorbar(value, row, xerr=spread, fmt="o", capsize=3, color=color_of(score.name))
             panels[0].annotate(f"{value:.1f}", (high, row), (5, 0), textcoords="offset points", va="center")

@@ -9,6 +9,7 @@ from shrinker.report.style import as_png, styled
 
 
 def show(png: bytes, alt: str) -> None:
+    """Display an image in a notebook."""
     from IPython.display import display
 
     display({"image/png": png, "text/plain": alt}, metadata={"image/png": {"alt": alt}}, raw=True)
@@ -24,7 +25,7 @@ def figure(
     columns: int = 1,
     size: tuple[float, float] = (7.5, 3.4),
 ) -> Iterator[Any]:
-    """Matplotlib axes to draw on, shown when the block ends. The title names `data`; None is for formulas."""
+    """Give Matplotlib axes to draw on, and show them when the block ends. The title names `data`, unless None."""
     name = data.name if isinstance(data, ImageData) else data
     with styled(f"{title} ({name})" if name else title, size) as canvas:
         yield canvas.subplots(rows, columns)

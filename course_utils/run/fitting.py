@@ -1,4 +1,4 @@
-"""Carrying a profile's recipes over to another network or other images."""
+"""Adapting a profile's recipes to another network or other images."""
 
 import math
 from dataclasses import replace
@@ -13,35 +13,45 @@ from shrinker.core import CourseError
 from shrinker.loading.classifiers.starting_point import StartingPoint
 
 RECIPES = ("baseline", "fine_tuning", "distillation", "int8_tuning")
+_TUNED_SIDE = 32  # the profiles' shifts and cutouts are in pixels of such an image
+_MIN_SCAN_IMAGES = 100
+# A small data set of the user's gets more epochs, as if it had about this many images, and small batches.
+_SMALL_DATA_IMAGES = 4000
+_MAX_EPOCH_FACTOR = 8
+_OWN_DATA_BATCH = 32
+# AdamW needs far less tuning than SGD, so it trains what the profiles were not tuned for.
+_ADAMW_RATES = {"baseline": 2e-3, "fine_tuning": 5e-4, "distillation": 3e-4}
+_PRETRAINED_RATE = 3e-4
+_ADAMW_DECAY = 0.02
 
 
 def fitted_profile(profile: Profile, start: StartingPoint, effort: float, flip: bool) -> Profile:
-    """The profile's recipes are for ResNet20 on 45,000 images of 32 pixels. This carries them over to `start`."""
+    """Return `profile` adapted to `start`. Its recipes were tuned for ResNet20 on 45,000 images of 32 pixels."""
     if not (isinstance(effort, Real) and 0 < effort < math.inf):
         raise CourseError(f"The effort {effort!r} cannot be used.\nGive a number above 0: 2 trains twice as long.")
-    data, own_images = start.data, start.data.name not in BUILT_IN
-    zoom = math.sqrt(math.prod(data.image_shape[1:])) / 32
-    repeats = min(8, max(1, (profile.images[0] or 4000) // len(data.train))) if own_images else 1
-    # AdamW is far less particular than SGD about a network that nobody has tuned for.
-    rates = {"baseline": 3e-4 if start.pretrained else 2e-3, "fine_tuning": 5e-4, "distillation": 3e-4}
-    is_new_resnet = isinstance(start.model, ResNet) and not (start.trained or start.pretrained)
-    if profile.from_scratch and is_new_resnet and not own_images:
+    own_images = start.data.name not in BUILT_IN
+    is_tuned_for = isinstance(start.model, ResNet) and not own_images
+    if profile.from_scratch and is_tuned_for and not (start.trained or start.pretrained):
         baseline, fine_tuning, distillation = profile.from_scratch
         profile = replace(profile, baseline=baseline, fine_tuning=fine_tuning, distillation=distillation)
+
+    zoom = math.sqrt(math.prod(start.data.image_shape[1:])) / _TUNED_SIDE
+    shortfall = (profile.images[0] or _SMALL_DATA_IMAGES) // len(start.data.train)
+    repeats = min(_MAX_EPOCH_FACTOR, max(1, shortfall)) if own_images else 1
+    rates = _ADAMW_RATES | {"baseline": _PRETRAINED_RATE} if start.pretrained else _ADAMW_RATES
     recipes: dict[str, Any] = {}
     for stage in RECIPES:
         recipe: Recipe = getattr(profile, stage)
         recipe = replace(recipe, epochs=recipe.epochs * effort * repeats, check_every=recipe.check_every * repeats)
         recipe = replace(recipe, shift=round(recipe.shift * zoom), cutout=round(recipe.cutout * zoom), flip=flip)
         if own_images:
-            recipe = replace(recipe, batch_size=min(recipe.batch_size, 32))
-        if stage in rates and (own_images or not isinstance(start.model, ResNet)):
-            recipe = replace(recipe, adamw=True, learning_rate=rates[stage], weight_decay=0.02, muon_rate=0.0)
+            recipe = replace(recipe, batch_size=min(recipe.batch_size, _OWN_DATA_BATCH))
+        if stage in rates and not is_tuned_for:
+            recipe = replace(recipe, adamw=True, learning_rate=rates[stage], weight_decay=_ADAMW_DECAY, muon_rate=0.0)
         recipes[stage] = recipe
-    fewer = max(1, zoom**2)  # a search repeats these hundreds of times
-    return replace(
-        profile,
-        **recipes,
-        scan_images=max(100, round(profile.scan_images / fewer)),
-        calibration_batch=max(2, round(profile.calibration_batch / fewer)),
-    )
+
+    # A search scores and recalibrates hundreds of times, so it uses fewer images if they are larger.
+    pixel_ratio = max(1, zoom**2)
+    scan_images = max(_MIN_SCAN_IMAGES, round(profile.scan_images / pixel_ratio))
+    calibration_batch = max(2, round(profile.calibration_batch / pixel_ratio))
+    return replace(profile, **recipes, scan_images=scan_images, calibration_batch=calibration_batch)

@@ -17,7 +17,7 @@ from course_utils.recipes import Recipe
 from course_utils.storage.checkpoints import load_checkpoint, reference_names
 from shrinker.core import CourseError, user_path
 from shrinker.layers.low_bit import refuse_rounded
-from shrinker.loading.classifiers.factories import Factory
+from shrinker.loading.classifiers.factories import Factory, source_of
 from shrinker.loading.classifiers.foreign_files import refuse_foreign_model
 from shrinker.loading.classifiers.normalization import Normalization, chosen_normalization
 from shrinker.loading.classifiers.starting_point import StartingPoint, from_network, read_for_checkpoint
@@ -42,10 +42,10 @@ def image_source(
     if given is not None:
         return ImageSource(lambda: given, side, classes, True, lambda data: data.subset(*limits))
     folder = user_path(settings.data)
-    may_be_loose = may_lack_labels and settings.data not in DATA_NAMES and folder.is_dir()
-    is_loose = may_be_loose and not holds_cifar10_files(folder) and not has_classes(folder)
-    if is_loose or is_own_folder(settings.data):
-        return ImageSource(folder, side, classes, not is_loose, lambda data: as_own(data).subset(*limits))
+    is_folder = settings.data not in DATA_NAMES and folder.is_dir()
+    is_unlabelled = may_lack_labels and is_folder and not holds_cifar10_files(folder) and not has_classes(folder)
+    if is_unlabelled or is_own_folder(settings.data):
+        return ImageSource(folder, side, classes, not is_unlabelled, lambda data: as_own(data).subset(*limits))
     load = partial(load_data, settings.data, images=limits, home=settings.home, image_size=side, classes=classes)
     return ImageSource(load, side, classes, True, lambda data: data)
 
@@ -84,7 +84,15 @@ def starting_point(
     return Start(data, resnet, "resnet20", trained=False, framing=framing)
 
 
+def title_of(model: Factory | Path | nn.Module) -> str:
+    """Return the name that the user knows the model by, without the folders of this computer."""
+    if isinstance(model, nn.Module):
+        return type(model).__name__
+    return source_of(str(model) if isinstance(model, Path) else model)
+
+
 def _from_checkpoint(name: str, images: ImageSource, factory: Factory | None) -> Start:
+    """Open a checkpoint, and read images of its size and classes."""
     if images.in_folder:
         given = load_checkpoint(name, factory=factory)
         data, framing = read_for_checkpoint(images, name, given.image_shape, given.classes, factory)

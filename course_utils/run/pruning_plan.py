@@ -1,4 +1,4 @@
-"""How far `run` prunes, and with what. What FastNAS cannot do with a network may cost the budget, but never the run."""
+"""How far `run` prunes, and with which pruner. If FastNAS cannot handle a network, the run still goes on."""
 
 import warnings
 from dataclasses import dataclass, field
@@ -11,26 +11,28 @@ from shrinker.core import CourseError
 from shrinker.core.errors import cause_of, raise_if_out_of_resources
 from shrinker.loading.classifiers.starting_point import StartingPoint
 
-_MOST_NAMED = 3
+_MAX_LAYERS_NAMED = 3
 
 
 @dataclass(frozen=True)
 class PruningPlan:
+    """A budget in FLOPs, the multiple that channel counts keep to, and what to tell the user."""
+
     budget: float
     divisor: int
     notes: list[str] = field(default_factory=list)
     by_fastnas: bool = True
 
 
-def pruning_plan(start: StartingPoint, flops: float | str, divisor: int | None, is_asked_for: bool) -> PruningPlan:
-    """A budget that the user asked for, and that only the divisor keeps out of reach, is refused."""
+def pruning_plan(start: StartingPoint, flops: float | str, divisor: int | None, is_users_budget: bool) -> PruningPlan:
+    """Plan the pruning before any training. The user's own budget is refused if the divisor is too coarse."""
     model, data = start.model, start.data
     if isinstance(model, ResNet | VisionTransformer):
         return PruningPlan(*fastnas.plan(model, data, flops, divisor))
     budget = flops_budget(flops, count_flops(model, data.image_shape))
     warnings.filterwarnings("ignore", r"\s*Found modules that cannot be traced")  # a note says so
     try:
-        return _fastnas_plan(start, budget, divisor, is_asked_for)
+        return _fastnas_plan(start, budget, divisor, is_users_budget)
     except CourseError:
         raise
     except Exception as error:  # Model Optimizer on the user's network
@@ -39,23 +41,25 @@ def pruning_plan(start: StartingPoint, flops: float | str, divisor: int | None, 
 
 
 def fastnas_failure(error: Exception) -> str:
-    """Return the note that the other pruner takes over."""
+    """Return the note that pruning by least squares replaces FastNAS."""
     return f"FastNAS fails on this network ({cause_of(error)}), so channels are pruned as `shrink` prunes them."
 
 
-def _fastnas_plan(start: StartingPoint, budget: float, divisor: int | None, is_asked_for: bool) -> PruningPlan:
+def _fastnas_plan(start: StartingPoint, budget: float, divisor: int | None, is_users_budget: bool) -> PruningPlan:
+    """Plan FastNAS on the user's network, and raise the budget to what it can reach."""
     model, data = start.model, start.data
-    dense, finest = count_flops(model, data.image_shape), fastnas.divisors(divisor)[-1]
-    untraced, smallest = fastnas.untraced_layers(model), fastnas.smallest_flops(model, data, finest)
-    named = ", ".join(untraced[-_MOST_NAMED:])  # inner layers come last, and are the cause
-    if len(untraced) > _MOST_NAMED:
-        named += f" and {len(untraced) - _MOST_NAMED} more"
-    notes = [f"FastNAS cannot trace {named}, so the channels there stay as they are."] * bool(untraced)
+    dense = count_flops(model, data.image_shape)
+    finest = fastnas.divisors(divisor)[-1]
+    untraced = fastnas.untraced_layers(model)
+    smallest = fastnas.smallest_flops(model, data, finest)
+    named = ", ".join(untraced[-_MAX_LAYERS_NAMED:])  # inner layers come last, and are the cause
+    if len(untraced) > _MAX_LAYERS_NAMED:
+        named += f" and {len(untraced) - _MAX_LAYERS_NAMED} more"
+    notes = [f"FastNAS cannot trace {named}, so the channels there stay as they are."] if untraced else []
     if smallest >= dense:
-        return PruningPlan(
-            dense, finest, [*notes, "FastNAS finds nothing to prune, so the later stages get the whole network."]
-        )
-    if smallest > budget and (untraced or not is_asked_for):
+        notes.append("FastNAS finds nothing to prune, so the later stages get the whole network.")
+        return PruningPlan(dense, finest, notes)
+    if smallest > budget and (untraced or not is_users_budget):
         notes.append(
             f"The budget is raised from {in_millions(budget)} to {in_millions(smallest)} FLOPs, the least left."
         )

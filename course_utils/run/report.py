@@ -1,4 +1,4 @@
-"""What a list of steps ends in: model.onnx, report.json for programs and report.html for people."""
+"""The files that a run ends with: model.onnx, report.json for programs and report.html for people."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -8,8 +8,8 @@ from typing import Any
 from course_utils.lesson.scoreboard import Scoreboard, score_files
 from course_utils.measure import weighted_layers
 from course_utils.plots.charts import scores_png
-from course_utils.run.losses import ClassScore, class_scores, heavy_class_loss, heavy_loss, largest_class_loss
-from course_utils.run.steps import Engine
+from course_utils.run.losses import class_scores, heavy_class_loss, heavy_loss
+from course_utils.run.steps import StepRunner
 from course_utils.storage.checkpoints import Checkpoint
 from course_utils.storage.export import onnx_bytes
 from shrinker.core.environment import hardware, versions
@@ -20,6 +20,7 @@ from shrinker.folders.outputs import Outputs
 from shrinker.loading.images.image_files import CENTRAL_SQUARE, Framing
 from shrinker.report.page import page_html
 from shrinker.runtimes.onnx.session import OnnxModel
+from shrinker.tasks.classification.class_scores import ClassScore, largest_class_loss
 from shrinker.tasks.classification.try_page import INVITATION, try_page_html
 
 FORMAT = 1
@@ -46,7 +47,7 @@ class Report:
 
 
 def write_report(
-    engine: Engine,
+    runner: StepRunner,
     stages: Mapping[str, Checkpoint],
     targets: Mapping[str, float],
     notes: Sequence[str],
@@ -56,10 +57,11 @@ def write_report(
     framing: Framing = CENTRAL_SQUARE,
 ) -> Report:
     """Score every stage as an ONNX file, and write the first, the last and the reports."""
-    data = engine.data
+    data = runner.data
     models = {name: stage.model for name, stage in stages.items()}
     files = {name: onnx_bytes(model, data.classes, data.image_shape) for name, model in models.items()}
-    first, last = (list(files.values())[index] for index in (0, -1))
+    exported = list(files.values())
+    first, last = exported[0], exported[-1]
     seconds = {name: stage.record["seconds"] for name, stage in stages.items()}
     board = _StageBoard(**vars(score_files(files, models, data, seconds, batch_size=1)))
     classes = class_scores(OnnxModel(first), OnnxModel(last), data)
@@ -69,8 +71,8 @@ def write_report(
         "model": model_name,
         "dataset": data.name,
         "warnings": warnings,
-        "profile": engine.profile.name,
-        "seed": engine.seed,
+        "profile": runner.profile.name,
+        "seed": runner.seed,
         **targets,
         "classes": data.classes,
         "image_shape": data.image_shape,
@@ -86,15 +88,15 @@ def write_report(
         ],
         "class_scores": [asdict(score) for score in classes],
     }
-    trial = try_page_html({"Original": BASELINE, "Compressed": MODEL}, data.classes, data.image_shape, framing)
+    try_page = try_page_html({"Original": BASELINE, "Compressed": MODEL}, data.classes, data.image_shape, framing)
     contents = {
         BASELINE: first,
         MODEL: last,
-        TRY_PAGE: trial.encode(),
+        TRY_PAGE: try_page.encode(),
         REPORT_JSON: f"{json.dumps(report, indent=2)}\n".encode(),
         REPORT_PAGE: _page(report, targets, board, stages, classes).encode(),
     }
-    outputs = Outputs(engine.folder)
+    outputs = Outputs(runner.folder)
     outputs.require_unchanged(contents)  # all of them first, so that a report never describes another model.onnx
     for name, content in contents.items():
         outputs.write(name, content)
@@ -108,6 +110,7 @@ def _page(
     stages: Mapping[str, Checkpoint],
     classes: Sequence[ClassScore],
 ) -> str:
+    """Return the content of report.html. It opens with a warning, if there is one."""
     first, last = board.scores[0], board.scores[-1]
     result = (
         f"model.onnx scores {last.test_accuracy:.2f}% on the test set, against the baseline's "
@@ -115,8 +118,8 @@ def _page(
         f"{last.bytes / first.bytes:.0%} of its bytes, and takes {last.latency_ms / first.latency_ms:.0%} of its time. "
         f"{largest_class_loss(classes)}"
     )
-    sentences: list[str] = [*report["warnings"], result, *report["notes"]]
-    summary, *opening = sentences
+    paragraphs: list[str] = [*report["warnings"], result, *report["notes"]]
+    summary, *opening = paragraphs
     caveat = (
         "This is one seed, and the baseline had none of the extra training, so not every gap is due to compression."
     )
@@ -139,7 +142,7 @@ def _page(
         Section(heading="The classes", tables=[_class_table(classes)]),
         Section(heading="The input", paragraphs=[input_format, report["normalization"]]),
         INVITATION,
-        Section(heading="What was pruned", tables=[_widths(stages)]),
+        Section(heading="What was pruned", tables=[_width_table(stages)]),
         Section(heading="How it was made", tables=[settings]),
     ]
     return page_html(f"Compression report: {report['model']} on {board.dataset}", summary, sections)
@@ -149,8 +152,8 @@ def _stage_table(board: Scoreboard) -> Table:
     """Return the board's table without one column, so that it fits the page. report.json has them all."""
     table = board.table()
     kept = [index for index, name in enumerate(table.header) if name != "non-zero weights"]
-    header, *rows = ([row[index] for index in kept] for row in (table.header, *table.rows))
-    return Table(table.caption, [str(name) for name in header], rows)
+    rows = [[row[index] for index in kept] for row in table.rows]
+    return Table(table.caption, [table.header[index] for index in kept], rows)
 
 
 def _class_table(classes: Sequence[ClassScore]) -> Table:
@@ -164,9 +167,10 @@ def _class_table(classes: Sequence[ClassScore]) -> Table:
     return Table("Each class's test accuracy", ("class", "logit", "test images", BASELINE, MODEL), rows)
 
 
-def _widths(stages: Mapping[str, Checkpoint]) -> Table:
-    first, last = (list(stages.values())[at].model for at in (0, -1))
-    after = {name.removeprefix("steps."): len(layer.weight) for name, layer in weighted_layers(last).items()}
-    widths = [(name, len(layer.weight), after.get(name)) for name, layer in weighted_layers(first).items()]
-    narrowed = [row for row in widths if row[2] not in (row[1], None)]
-    return Table("Output channels of the layers that were narrowed", ("layer", "before", "after"), narrowed)
+def _width_table(stages: Mapping[str, Checkpoint]) -> Table:
+    """Return the output channels of each narrowed layer, in the first stage and in the last."""
+    layers = [weighted_layers(stage.model) for stage in stages.values()]
+    before = {name: len(layer.weight) for name, layer in layers[0].items()}
+    after = {name.removeprefix("steps."): len(layer.weight) for name, layer in layers[-1].items()}  # int8's prefix
+    rows = [(name, width, after[name]) for name, width in before.items() if after.get(name, width) != width]
+    return Table("Output channels of the layers that were narrowed", ("layer", "before", "after"), rows)

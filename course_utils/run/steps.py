@@ -1,4 +1,4 @@
-"""The engine: it takes a model through any list of steps, keeps each result, and goes on after an interruption."""
+"""Taking a model through a list of steps. Each result is saved, so an interrupted run can resume."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +23,7 @@ STATE_SUFFIX = ".state"
 
 
 @dataclass(frozen=True)
-class Made:
+class StepResult:
     """What a technique returns: a model, the recipe that it was trained with, and anything to note about it."""
 
     model: nn.Module
@@ -32,7 +32,7 @@ class Made:
 
 
 @dataclass(frozen=True)
-class Job:
+class StepContext:
     """What a technique is given: the model so far with its recipe, and the earlier steps' results by name."""
 
     model: nn.Module
@@ -46,62 +46,62 @@ class Job:
 
 @dataclass(frozen=True)
 class Step:
-    """The call `technique(job, **settings)`, whose result is kept under `name`."""
+    """The call `technique(context, **settings)`, whose result is saved under `name`."""
 
     name: str
-    technique: Callable[..., Made]
+    technique: Callable[..., StepResult]
     settings: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Engine:
-    """`folder` gets a checkpoint for each step. The caller sees to it that it holds none from other settings."""
+class StepRunner:
+    """Runs steps, and saves a checkpoint for each in `folder`. That must hold none from other settings."""
 
     folder: Path
     data: ImageData
     profile: Profile
     seed: int
     factory: Factory | None = None
-    resume_file: Callable[[str], Path] | None = None
-    """By a step's name. By default it lies in `folder`."""
-    figures: Callable[[nn.Module], Mapping[str, Any]] = lambda _: {}
-    """More to note about each result."""
-    say: Callable[[str], None] = lambda line: print(line, flush=True)
 
     def run(self, steps: Sequence[Step], model: nn.Module, recipe: Recipe | None = None) -> dict[str, Checkpoint]:
-        """Each step starts from what the file before it holds, so a resumed run equals an unbroken one."""
+        """Run the steps that have no checkpoint yet, and return all checkpoints by name.
+
+        Each step starts from the file of the step before it, so a resumed run equals an uninterrupted one.
+        """
         self._require_unbroken_chain(steps)
         done: dict[str, Checkpoint] = {}
-        replaced: set[str] = set()
+        replaced_by_user: set[str] = set()
         for step in steps:
-            resume_file = self.resume_file(step.name) if self.resume_file else self.folder / (step.name + STATE_SUFFIX)
+            resume_file = self.folder / f"{step.name}{STATE_SUFFIX}"
             if not self._path(step).exists():
-                self.say(f"{step.name}: {'resuming' if resume_file.exists() else 'starting'}")
-                self._make(step, Job(model, recipe, dict(done), self.data, self.profile, self.seed, resume_file))
-            result = load_checkpoint(self._path(step), self.data.name, factory=self.factory)
-            if self._is_as_written(step, result):
-                self._require_made_from(step, result, done, replaced)
+                print(f"{step.name}: {'resuming' if resume_file.exists() else 'starting'}", flush=True)
+                context = StepContext(model, recipe, dict(done), self.data, self.profile, self.seed, resume_file)
+                self._run_step(step, context)
+            stage = load_checkpoint(self._path(step), self.data.name, factory=self.factory)
+            if self._is_as_written(step, stage):
+                self._require_made_from(step, stage, done, replaced_by_user)
             else:
-                result = self._adopted(step, result)
-                replaced.add(step.name)
-            done[step.name] = result
+                stage = self._with_new_record(step, stage)
+                replaced_by_user.add(step.name)
+            done[step.name] = stage
             resume_file.unlink(missing_ok=True)
-            model, recipe, record = result.model, result.recipe, result.record
-            score, seconds = record["validation_accuracy"], record["seconds"]
-            self.say(f"{step.name}: {score:.2f}% on validation, made in {duration(seconds)}")
+            model, recipe = stage.model, stage.recipe
+            score = stage.record["validation_accuracy"]
+            print(f"{step.name}: {score:.2f}% on validation, made in {duration(stage.record['seconds'])}", flush=True)
         return done
 
     def _path(self, step: Step) -> Path:
         return self.folder / f"{step.name}{SUFFIX}"
 
-    def _make(self, step: Step, job: Job) -> None:
+    def _run_step(self, step: Step, context: StepContext) -> None:
+        """Apply the step's technique, and save the result with hashes of its weights and of the earlier stages."""
         started = time.perf_counter()
-        made = step.technique(job, **step.settings)
-        record = {"seconds": time.perf_counter() - started, "images_seen": 0, **made.record}
-        record |= {"validation_accuracy": accuracy(made.model, self.data.validation), **self.figures(made.model)}
-        record["sha256"] = digest(made.model.state_dict())
-        record["made_from"] = {name: stage.sha256 for name, stage in job.earlier.items()}
-        save_checkpoint(made.model, self._path(step), self.data, recipe=made.recipe, record=record)
+        result = step.technique(context, **step.settings)
+        record = {"seconds": time.perf_counter() - started, "images_seen": 0, **result.record}
+        record["validation_accuracy"] = accuracy(result.model, self.data.validation)
+        record["sha256"] = digest(result.model.state_dict())
+        record["made_from"] = {name: stage.sha256 for name, stage in context.earlier.items()}
+        save_checkpoint(result.model, self._path(step), self.data, recipe=result.recipe, record=record)
 
     def _is_as_written(self, step: Step, stage: Checkpoint) -> bool:
         """Return whether the file is still the one that a step wrote, and not one that the user saved over it."""
@@ -114,7 +114,7 @@ class Engine:
             return bool(stage.record["sha256"] == stage.sha256)
         return scores_as_recorded(stage, self.data)  # releases 1 and 2 recorded no hash
 
-    def _adopted(self, step: Step, stage: Checkpoint) -> Checkpoint:
+    def _with_new_record(self, step: Step, stage: Checkpoint) -> Checkpoint:
         """Return the user's own checkpoint with a record that is true of it."""
         note = f"{self._path(step).name} was changed after the run wrote it. The run goes on from it as it is now."
         score = accuracy(stage.model, self.data.validation)
@@ -123,9 +123,11 @@ class Engine:
     def _require_made_from(
         self, step: Step, stage: Checkpoint, earlier: Mapping[str, Checkpoint], replaced: set[str]
     ) -> None:
-        sources = stage.record.get("made_from", {})
+        """Refuse a stage if an earlier one has changed since it was made."""
+        hashes = stage.record.get("made_from", {})  # releases 1 and 2 recorded none
         for name, checkpoint in earlier.items():
-            if sources[name] != checkpoint.sha256 if name in sources else name in replaced:
+            has_changed = hashes[name] != checkpoint.sha256 if name in hashes else name in replaced
+            if has_changed:
                 raise CourseError(
                     f"{self._path(step)} was made from another {name}{SUFFIX} than the one that is there now.\n"
                     f"Put the old one back, or move {self._path(step).name} and the later stages away so that they "
@@ -133,7 +135,7 @@ class Engine:
                 )
 
     def _require_unbroken_chain(self, steps: Sequence[Step]) -> None:
-        """A step that is made again may come out differently, and then is not what the later ones were made from."""
+        """Refuse a gap in the checkpoints. A repeated step may not give what the later ones were made from."""
         for earlier, later in pairwise(map(self._path, steps)):
             if later.exists() and not earlier.exists():
                 raise CourseError(

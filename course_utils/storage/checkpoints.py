@@ -68,9 +68,10 @@ def save_checkpoint(
         raise CourseError("A checkpoint holds an image classifier.\nStore a language model with language.save_packed.")
     model = model.module if isinstance(model, nn.DataParallel) else model
     history = record_of(model)
-    if (family := history.original["family"]) in _FAMILIES:
-        # Finding out now that it would not load is better than finding out next week.
-        _built(history.original, history.changes, model.state_dict(), "This model")
+    family = history.original["family"]
+    if family in _FAMILIES:
+        # Refuse now a model whose file would not load.
+        _rebuild(history.original, history.changes, model.state_dict(), "This model")
     elif family == "other" and any(name.endswith(("_orig", "_amax")) for name in model.state_dict()):
         raise CourseError(f"This model holds another library's masks or quantizers.\n{_PLAIN_LAYERS}")
     tensors, sparse_shapes = pack_all(model.state_dict()) if sparse else (model.state_dict(), {})
@@ -98,7 +99,7 @@ def load_checkpoint(name: str | Path, dataset: str | None = None, *, factory: Fa
     try:
         tensors = unpack_all(tensors, fields.get("sparse", {}))
         fields = checkpoint_fields(fields)
-        model = _built(fields["architecture"], fields["changes"], tensors, str(path), factory, len(fields["classes"]))
+        model = _rebuild(fields["architecture"], fields["changes"], tensors, str(path), factory, len(fields["classes"]))
         checkpoint = Checkpoint(
             model=model.to(default_device()).eval(),
             dataset=fields["dataset"],
@@ -120,10 +121,12 @@ def load_checkpoint(name: str | Path, dataset: str | None = None, *, factory: Fa
 
 
 def reference_names(dataset: str) -> list[str]:
+    """Return the names of the checkpoints that ship with the course for this data set."""
     return sorted(path.stem for path in (REFERENCE_FOLDER / dataset).glob(f"*{SUFFIX}"))
 
 
 def _resolve(name: str | Path, dataset: str) -> Path:
+    """Return the file that `name` means. A reference checkpoint's name comes before a file of that name."""
     names = reference_names(dataset)
     if name in names:
         return REFERENCE_FOLDER / dataset / f"{name}{SUFFIX}"
@@ -136,7 +139,7 @@ def _resolve(name: str | Path, dataset: str) -> Path:
     return path
 
 
-def _built(
+def _rebuild(
     original: Mapping[str, Any],
     changes: Sequence[Change],
     tensors: Mapping[str, Tensor],
@@ -144,7 +147,8 @@ def _built(
     factory: Factory | None = None,
     classes: int = 0,
 ) -> nn.Module:
-    model = _original(original, subject, factory, classes)
+    """Build the original network, replay its changes and load the tensors. `subject` names it in errors."""
+    model = _build_original(original, subject, factory, classes)
     try:
         model = replayed(model, original, changes, NETWORK_CHANGES)
         model.load_state_dict(tensors)
@@ -163,10 +167,11 @@ def _built(
     return model
 
 
-def _original(original: Mapping[str, Any], subject: str, factory: Factory | None, classes: int) -> nn.Module:
-    """Only the caller's `factory` is run, never code that a file names."""
+def _build_original(original: Mapping[str, Any], subject: str, factory: Factory | None, classes: int) -> nn.Module:
+    """Build the network as it was before any change. Only the caller's `factory` runs, never code that a file names."""
     arguments = dict(original)
-    if (family := arguments.pop("family")) in _FAMILIES:
+    family = arguments.pop("family")
+    if family in _FAMILIES:
         return _FAMILIES[family](**arguments, seed=0)
     if family not in (OwnNetwork.FAMILY, "other"):
         raise CourseError(f"{subject} holds a {family!r}, which this release cannot build.\nUpgrade the course.")

@@ -5,17 +5,20 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from course_utils.layers.folding import layer_at
 from course_utils.layers.int8 import Int8Network, layers_with_inputs
 from course_utils.layers.quantized import QuantizedWeights, Quantizer
 from shrinker.layers.int8_limits import BIAS_LIMIT
+from shrinker.layers.tracing import layer_at
 
 
 def _operator(name: str, inputs: list[Tensor], dtype: torch.dtype, **attributes: int) -> Tensor:
+    """Return the output of the ONNX operator `name`, which has the shape of its first input."""
     return torch.onnx.ops.symbolic(f"::{name}", inputs, {**attributes}, dtype=dtype, shape=inputs[0].shape)
 
 
 class _QuantizeDequantize(nn.Module):
+    """A `Quantizer` as ONNX's pair of QuantizeLinear and DequantizeLinear."""
+
     def __init__(self, quantizer: Quantizer) -> None:
         super().__init__()
         self.scale = nn.Buffer(quantizer.log_scale.exp())
@@ -27,11 +30,13 @@ class _QuantizeDequantize(nn.Module):
 
 
 class _IntegerLayer(nn.Module):
+    """A quantized layer with int8 weights and an int32 bias, each behind a DequantizeLinear."""
+
     def __init__(self, layer: QuantizedWeights, input_quantizer: Quantizer) -> None:
         super().__init__()
         self.apply_weights = layer.apply_weights
         input_scale, weight_scale = input_quantizer.log_scale.exp(), layer.log_scale.exp()
-        if layer.bias is not None:  # training may have moved a faint channel's bias beyond what fits
+        if layer.bias is not None:  # after training, the bias of a channel with a tiny scale may overflow int32
             weight_scale = weight_scale.maximum(layer.bias.abs() / (input_scale * BIAS_LIMIT))
         integers = (layer.rounded_weight() / weight_scale.view_as(layer.scale())).round()
         self.weight = nn.Buffer(integers.to(torch.int8).contiguous())
@@ -51,15 +56,16 @@ class _IntegerLayer(nn.Module):
 
 @torch.no_grad()
 def with_integers(network: Int8Network) -> nn.Module:
-    """Only for `torch.onnx.export`: in PyTorch its operators compute nothing."""
+    """Return a copy that holds integers, for `torch.onnx.export` only. In PyTorch its operators compute nothing."""
     network = copy.deepcopy(network)
     for steps in network.graphs():
         for node, layer, quantizer in list(layers_with_inputs(steps)):
             node.target = f"integers.{node.name}"
             steps.add_submodule(node.target, _IntegerLayer(layer, quantizer))
         for node in steps.graph.nodes:
-            if isinstance(rounding := layer_at(steps, node), Quantizer):
-                steps.set_submodule(node.target, _QuantizeDequantize(rounding))
+            called = layer_at(steps, node)
+            if isinstance(called, Quantizer):
+                steps.set_submodule(node.target, _QuantizeDequantize(called))
         steps.delete_all_unused_submodules()
         steps.recompile()
     return network.eval()

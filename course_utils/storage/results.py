@@ -12,7 +12,7 @@ RESULTS_FOLDER = BUNDLED / "data" / "results"
 
 
 def load_results(study: str | Path) -> list[dict[str, Any]]:
-    """The rows of a shipped study, by name, or of a file."""
+    """Return the rows of a shipped study, by name, or of a file."""
     shipped = {path.stem: path for path in sorted(RESULTS_FOLDER.glob("*.jsonl"))}
     path = shipped.get(str(study), user_path(study))
     if not path.is_file():

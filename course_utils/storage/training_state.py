@@ -1,4 +1,4 @@
-"""All that changes during training, and how it survives an interruption."""
+"""Everything that changes during training, and how it is saved and resumed."""
 
 import hashlib
 from dataclasses import asdict, dataclass, field
@@ -30,7 +30,7 @@ class Check:
 
 
 def fingerprint(model: nn.Module, data: Data, recipe: Recipe, seed: int, loss: object = None) -> str:
-    """Names a run by its first weights, data, recipe, seed and loss."""
+    """Return a hash of a run's initial weights, data, recipe, seed and loss. Resume files store it."""
     splits = {"train": data.train, "validation": data.validation}
     tensors = {f"{name}.{part}": tensor for name, split in splits.items() for part, tensor in vars(split).items()}
     parts = (digest(model.state_dict()), digest(tensors), recipe.chosen(), seed)
@@ -42,10 +42,12 @@ def fingerprint(model: nn.Module, data: Data, recipe: Recipe, seed: int, loss: o
 
 @dataclass
 class TrainingState:
+    """The model, the optimizers and the history of a training that is under way."""
+
     model: nn.Module
     optimizers: list[torch.optim.Optimizer]
     scaler: torch.amp.GradScaler
-    checked: nn.Module
+    evaluated: nn.Module
     """What the checks score: `model` itself, or a copy that holds its moving average."""
     step: int = 0
     seconds: float = 0.0
@@ -54,33 +56,36 @@ class TrainingState:
 
     @property
     def best(self) -> Check:
-        """The earliest check with the highest validation accuracy."""
+        """Return the earliest check with the highest validation accuracy."""
         return max(self.history, key=lambda check: check.validation_accuracy)
 
     def out_of_patience(self, patience: int | None) -> bool:
+        """Return whether `patience` checks in a row have brought no new best."""
         if patience is None or not self.history:
             return False
         return len(self.history) - 1 - self.history.index(self.best) >= patience
 
-    def average(self, steps: int) -> None:
-        """Move `checked` towards `model`. Until there have been so many `steps`, it is their plain mean."""
-        for mean, value in zip(self.checked.state_dict().values(), self.model.state_dict().values(), strict=True):
+    def update_average(self, steps: int) -> None:
+        """Move `evaluated` towards `model`. Until there have been so many `steps`, it is their plain mean."""
+        for mean, value in zip(self.evaluated.state_dict().values(), self.model.state_dict().values(), strict=True):
             if mean.is_floating_point():
                 mean.lerp_(value, 1 / min(steps, self.step))
             else:
                 mean.copy_(value)
 
     def record(self, check: Check, seconds: float) -> None:
+        """Add a check to the history, and keep the weights if it is the best so far."""
         self.history.append(check)
         self.seconds = seconds
         if self.best is check:
-            self.best_weights = {name: value.clone() for name, value in self.checked.state_dict().items()}
+            self.best_weights = {name: value.clone() for name, value in self.evaluated.state_dict().items()}
 
     def save(self, path: Path, run: str) -> None:
+        """Write the state atomically. `run` is the run's fingerprint."""
         names: dict[Tensor, str] = {parameter: name for name, parameter in self.model.named_parameters()}
         groups = {"model": self.model.state_dict(), "best": self.best_weights}
-        if self.checked is not self.model:
-            groups["average"] = self.checked.state_dict()
+        if self.evaluated is not self.model:
+            groups["average"] = self.evaluated.state_dict()
         for optimizer in self.optimizers:
             groups |= {f"optimizer/{names[parameter]}": state for parameter, state in optimizer.state.items()}
         tensors = {f"{group}/{name}": value for group, values in groups.items() for name, value in values.items()}
@@ -89,7 +94,7 @@ class TrainingState:
         write_tensors(path, tensors, KIND, FORMAT, fields)
 
     def resume(self, path: Path, run: str) -> None:
-        """Go on from `path` if it exists. If not, prove now that it can be written later."""
+        """Load the state from `path` if it exists. If not, check now that it can be written later."""
         writable_folder(path.parent)
         if not path.exists():
             return
@@ -106,8 +111,8 @@ class TrainingState:
             return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
 
         self.model.load_state_dict(group("model/"))
-        if self.checked is not self.model:
-            self.checked.load_state_dict(group("average/"))
+        if self.evaluated is not self.model:
+            self.evaluated.load_state_dict(group("average/"))
         self.best_weights = group("best/")
         self.history = [Check(**check) for check in fields["history"]]
         self.step, self.seconds = self.history[-1].step, fields["seconds"]
@@ -115,15 +120,14 @@ class TrainingState:
             self.scaler.load_state_dict(fields["scaler"])
         names: dict[Tensor, str] = {parameter: name for name, parameter in self.model.named_parameters()}
         for optimizer in self.optimizers:
-            parameters = (parameter for each in optimizer.param_groups for parameter in each["params"])
-            state = {
-                index: {key: _laid_out_like(parameter, value) for key, value in saved.items()}
-                for index, parameter in enumerate(parameters)
-                if (saved := group(f"optimizer/{names[parameter]}/"))
-            }
+            parameters = [parameter for settings in optimizer.param_groups for parameter in settings["params"]]
+            state = {}
+            for index, parameter in enumerate(parameters):
+                if saved := group(f"optimizer/{names[parameter]}/"):
+                    state[index] = {key: _laid_out_like(parameter, value) for key, value in saved.items()}
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
 
 def _laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:
-    """As in an unbroken run, so that the sums round alike."""
+    """Return `value` in the parameter's memory layout, so that sums round as in an uninterrupted run."""
     return torch.empty_like(parameter).copy_(value) if value.ndim and value.shape == parameter.shape else value

@@ -6,10 +6,11 @@ from torchvision import models
 
 from course_utils import CourseError, load_checkpoint, measure, save_checkpoint
 from course_utils.compression import criteria
-from course_utils.compression.channels import channel_groups, per_channel, remove_channels
+from course_utils.compression.channels import per_channel, remove_channels
 from course_utils.compression.fastnas import recalibrate
 from course_utils.compression.sparsity import apply_masks, select
 from course_utils.models import ResNet, VisionTransformer, plain_cnn
+from shrinker.layers.channel_groups import channel_groups
 from tests.helpers import same_weights, with_random_statistics
 
 
@@ -46,7 +47,7 @@ def test_only_inner_channels_go_and_the_result_can_be_saved(build, key, widths, 
 def test_a_channels_score_is_the_mean_over_its_row_and_its_column():
     model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 1))
     scores = {"0": torch.tensor([[1.0, 2], [3, 4]]), "2": torch.tensor([[6.0, 8]])}
-    assert {name: each.tolist() for name, each in per_channel(model, scores).items()} == {"0": [3, 5]}
+    assert {name: values.tolist() for name, values in per_channel(model, scores).items()} == {"0": [3, 5]}
 
 
 class Branching(nn.Module):

@@ -41,7 +41,7 @@ def test_the_hessians_diagonal_is_autograds_in_every_layer(tiny, batch):
 
 @pytest.mark.parametrize(("criterion", "training"), [(criteria.taylor, False), (criteria.snip, True)])
 def test_first_order_scores_average_each_batchs_size(tiny, batch, criterion, training):
-    halves = list(zip(*(each.chunk(2) for each in batch), strict=True))
+    halves = list(zip(*(tensor.chunk(2) for tensor in batch), strict=True))
     with torch.no_grad():  # a caller's no_grad must not matter
         scores = criterion(tiny, halves)
     weight = tiny.train(training)[0].weight

@@ -78,9 +78,9 @@ def after(build, technique):
 @pytest.mark.parametrize(
     ("build", "first", "second"),
     [
-        each
-        for each in itertools.product((resnet20, torchvision), TECHNIQUES, TECHNIQUES)
-        if each[:2] != (torchvision, "blocks")
+        case
+        for case in itertools.product((resnet20, torchvision), TECHNIQUES, TECHNIQUES)
+        if case[:2] != (torchvision, "blocks")
     ],
 )
 def test_a_pair_survives_a_checkpoint_and_an_export(build, first, second, tmp_path, monkeypatch):

@@ -40,11 +40,11 @@ def test_zeros_survive_momentum_and_decay_and_the_cap_is_spent_exactly(small_res
     before = copy.deepcopy(small_resnet)
     result = prune(small_resnet, data, 0.8, RECIPE, regime=regime, rounds=3)
     weights = criteria.magnitude(result.model)
-    total = sum(each.numel() for each in weights.values())
+    total = sum(weight.numel() for weight in weights.values())
     assert measure.count_nonzero_weights(result.model) == total - round(0.8 * total)
     assert all(torch.equal(weights[name].cpu() > 0, mask.cpu()) for name, mask in result.masks.items())
     lengths = {"one_shot": [12], "hybrid": [5, 1, 6]}.get(regime, [2, 2, 8])
-    assert [each.history[-1].step for each in result.rounds] == lengths
+    assert [done.history[-1].step for done in result.rounds] == lengths
     assert (result.steps, result.images_seen) == (12, 96) and same_weights(small_resnet, before)
 
 
@@ -52,7 +52,7 @@ def test_patience_ends_rounds_early_and_counts_the_steps_after_the_best(small_re
     monkeypatch.setattr(training, "accuracy", lambda *_: 50.0)
     recipe = replace(RECIPE, epochs=20, check_every=0.25, patience=6)
     result = prune(small_resnet, data, 0.5, recipe, regime="hybrid", rounds=3)
-    assert [len(each.history) for each in result.rounds] == [7, 3, 7] and result.steps == 17
+    assert [len(done.history) for done in result.rounds] == [7, 3, 7] and result.steps == 17
 
 
 @pytest.mark.parametrize("unit", ["weights", "channels"])

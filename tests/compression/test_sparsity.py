@@ -26,7 +26,7 @@ def test_a_global_ranking_is_pytorchs(small_resnet):
 def test_any_scores_land_on_the_target_and_empty_no_layer(layers, target):
     scores = {str(index): torch.tensor(values) for index, values in enumerate(layers)}
     half_way = select(scores, target / 2)
-    masks = select({name: -each for name, each in scores.items()}, target, previous=half_way)
+    masks = select({name: -values for name, values in scores.items()}, target, previous=half_way)
     assert sum(int((~mask).sum()) for mask in masks.values()) == round(target * sum(map(len, layers)))
     assert all(mask.any() and not (mask & ~half_way[name]).any() for name, mask in masks.items())
 

@@ -30,7 +30,7 @@ def test_the_photos_are_downloaded_once(archive, tmp_path):
     archive.unlink()
     assert jobs.example_job(tmp_path / "cache", None, False, 25).folder == first.folder
     assert (first.side, len(load_data(first.folder).classes)) == (128, 5)
-    assert [each.name for each in (tmp_path / "cache").iterdir()] == ["flowers"]
+    assert [path.name for path in (tmp_path / "cache").iterdir()] == ["flowers"]
 
 
 @pytest.mark.parametrize(("content", "cause"), [(None, "did not arrive"), (b"an error page", "arrived damaged")])

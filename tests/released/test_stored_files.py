@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from course_utils import OnnxModel, language, load_checkpoint, load_results, save_checkpoint
 from course_utils.comparisons import per_seed
 from course_utils.compression import fastnas
-from course_utils.run.steps import Engine
+from course_utils.run.steps import StepRunner
 from tests.helpers import same_weights
 from tests.released.cases import DATA, FACTORY, IMAGES, RECIPE, STORED, TOKENS, TRAININGS, losses, run, run_undercounted
 
@@ -85,7 +85,7 @@ def test_an_interrupted_run_goes_on_from_its_state_file(tmp_path, capsys):
 
 def test_a_run_is_found_although_its_flops_are_now_counted_in_full(tmp_path):
     (folder,) = (shutil.copytree(STORED / "undercounted", tmp_path / "stored") / "runs").iterdir()
-    with patch.object(Engine, "run", side_effect=KeyboardInterrupt) as started, pytest.raises(KeyboardInterrupt):
+    with patch.object(StepRunner, "run", side_effect=KeyboardInterrupt) as started, pytest.raises(KeyboardInterrupt):
         run_undercounted(tmp_path / "stored")
     assert started.called and list(folder.parent.iterdir()) == [folder]
 

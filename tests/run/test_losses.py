@@ -3,7 +3,8 @@ import torch
 from torch import nn
 
 from course_utils.data import ImageData, Split
-from course_utils.run.losses import ClassScore, class_scores, heavy_class_loss, largest_class_loss
+from course_utils.run.losses import class_scores, heavy_class_loss
+from shrinker.tasks.classification.class_scores import ClassScore, largest_class_loss
 
 COMMON = [ClassScore(name, 1000, 900, 899, 20) for name in "abc"]
 

@@ -123,7 +123,7 @@ def mobilenet_v2(num_classes):
 def efficientnet(num_classes):
     stages = [(1, 3, 1, 32, 16, 1), (6, 5, 2, 16, 40, 2), (6, 3, 2, 40, 192, 1)]
     return models.EfficientNet(
-        [models.efficientnet.MBConvConfig(*each) for each in stages], 0.2, num_classes=num_classes
+        [models.efficientnet.MBConvConfig(*stage) for stage in stages], 0.2, num_classes=num_classes
     )
 
 
@@ -148,7 +148,7 @@ def test_the_normalisation_that_suits_the_weights_is_chosen_and_named(monkeypatc
     network[-1].weight.data *= torch.tensor([[0.0], [1], [2]])
     network[-1].bias.data = torch.tensor([0, -0.25, -0.85])  # thresholds on the brightness, in [0, 1]
     torch.save(network.state_dict(), "weights.pth")
-    monkeypatch.setattr("course_utils.run.steps.Engine.run", exit_early)
+    monkeypatch.setattr("course_utils.run.steps.StepRunner.run", exit_early)
     assert run("--model", "nets.py:vgg", "--weights", "weights.pth") == 1
     console = capsys.readouterr().out
     assert "The files use 'none'" in console and "the model scores 100.00%" in console

@@ -74,7 +74,7 @@ def test_the_report_describes_the_files(finished):
 
 @pytest.mark.parametrize(("accuracy", "warnings"), [(88.0, 0), (87.99, 1)])
 def test_a_loss_of_more_than_two_points_is_warned_of(accuracy, warnings):
-    board = SimpleNamespace(scores=[SimpleNamespace(test_accuracy=each) for each in (90.0, 10.0, accuracy)])
+    board = SimpleNamespace(scores=[SimpleNamespace(test_accuracy=value) for value in (90.0, 10.0, accuracy)])
     assert [("lost 2.01 points" in line, "shrink" in line) for line in heavy_loss(board)] == [(True, True)] * warnings
 
 

@@ -15,7 +15,7 @@ from course_utils.compression import batchnorm, fastnas
 from course_utils.data import ImageData, Split
 from course_utils.profiles import PROFILES
 from course_utils.run import techniques
-from course_utils.run.steps import Job
+from course_utils.run.steps import StepContext
 from shrinker.loading.classifiers.factories import build
 from tests import networks
 
@@ -101,19 +101,19 @@ def test_the_other_pruner_takes_over_and_a_repeated_run_still_says_so(first_run,
 def test_a_network_that_fastnas_plans_for_and_then_fails_on_is_pruned(shapes, tmp_path, monkeypatch):
     monkeypatch.setattr(batchnorm, "CALIBRATION_BATCHES", 2)
     model = networks.plain(10, torch.nn.utils.spectral_norm(torch.nn.Conv2d(48, 48, 3))).eval()
-    job = Job(model, None, {}, shapes, PROFILES["smoke"], 0, tmp_path / "pruned.state")
-    made = techniques.pruned(job, 0.7 * measure.count_flops(model), 16)
-    assert measure.count_flops(made.model) <= 0.7 * measure.count_flops(model)
+    context = StepContext(model, None, {}, shapes, PROFILES["smoke"], 0, tmp_path / "pruned.state")
+    result = techniques.prune_channels(context, 0.7 * measure.count_flops(model), 16)
+    assert measure.count_flops(result.model) <= 0.7 * measure.count_flops(model)
 
 
 def test_a_subnet_that_lost_logits_is_a_failure_of_fastnas(shapes, tmp_path, monkeypatch):
     monkeypatch.setattr(fastnas, "prune", lambda *_, **__: None)
     monkeypatch.setattr("modelopt.torch.opt.save", lambda *_: None)
     monkeypatch.setattr("modelopt.torch.opt.restore", lambda *_: networks.plain(8))
-    job = Job(networks.plain(10).eval(), None, {}, shapes, PROFILES["smoke"], 0, tmp_path / "pruned.state")
-    made = techniques.pruned(job, 0.7 * measure.count_flops(job.model), 16)
-    assert "leaves 8 of the 10 logits" in made.record["notes"][0]
-    assert measure.predict(made.model, shapes.test).shape[1] == 10 and not list(tmp_path.iterdir())
+    context = StepContext(networks.plain(10).eval(), None, {}, shapes, PROFILES["smoke"], 0, tmp_path / "pruned.state")
+    result = techniques.prune_channels(context, 0.7 * measure.count_flops(context.model), 16)
+    assert "leaves 8 of the 10 logits" in result.record["notes"][0]
+    assert measure.predict(result.model, shapes.test).shape[1] == 10 and not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -173,6 +173,7 @@ def test_a_heavy_loss_opens_the_page_and_ends_the_notes(place, capsys):
     assert "int8.safetensors was changed" in result.notes[-3]
     assert "lost 50.00 points" in result.notes[-2] and "'light' fell from 100% to 0%" in result.notes[-1]
     console, page = capsys.readouterr().out, (place / "run" / "report.html").read_text("utf-8")
+    assert [console.count(note) for note in result.notes] == [1] * len(result.notes)
     assert "nets.py:small on greys" in console and "normalised with 'half'" in console
     assert "nets.py:small on greys</h1><p>WARNING: the result lost 50.00 points" in page
     assert "int8 (model.onnx)" in page and "int8 (model.onnx)" in str(result.board) and "normalised with" in page

@@ -1,1 +1,1 @@
-"""Plumbing: from downloads, archives and users' folders to pixels. No lesson is about it."""
+"""Reading CIFAR-10's files, and keeping a cached copy. No lesson is about this."""

@@ -2,7 +2,6 @@
 
 import shutil
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -12,27 +11,27 @@ import torch
 from filelock import FileLock, Timeout
 
 from course_utils._system.settings import CIFAR10
-from course_utils.data._readers.cifar10_files import ARCHIVES, BINARY_BATCHES, PARQUET_FILES
-from course_utils.data._readers.download import SILENCE_SECONDS, TooSlow, from_address, from_hub
+from course_utils.data._readers.cifar10_files import ARCHIVES, BINARY_BATCHES, PARQUET_FILES, Records
 from course_utils.data.cifar10 import read_cifar10
 from shrinker.core import CourseError, writable_folder, write_atomically
 from shrinker.core.errors import raise_if_out_of_resources
+from shrinker.loading.downloads import download_file, download_from_hub
 from shrinker.loading.images.splits import ImageData, Split
 
-SOURCES: dict[str, Callable[[Path, bool], None]] = {
-    "Hugging Face": partial(from_hub, "uoft-cs/cifar10", [f"plain_text/{name}" for name in PARQUET_FILES]),
-    "Toronto": partial(from_address, f"https://www.cs.toronto.edu/~kriz/{ARCHIVES[0]}"),
+SOURCES: dict[str, Callable[[Path], object]] = {
+    "Hugging Face": partial(download_from_hub, "uoft-cs/cifar10", [f"plain_text/{name}" for name in PARQUET_FILES]),
+    "Toronto": partial(download_file, f"https://www.cs.toronto.edu/~kriz/{ARCHIVES[0]}"),
 }
-COSTLY_SECONDS = SILENCE_SECONDS / 2
-REMEMBERED_SECONDS = 24 * 3600
+"""Each downloads CIFAR-10 into the folder that it is given. They are tried in this order."""
 
 
 def cache_folder(home: Path) -> Path:
+    """Return where the verified copy is kept."""
     return home / "cache" / CIFAR10
 
 
 def read_cache(home: Path) -> ImageData | None:
-    """None when the copy is missing or damaged. Writes nothing, so the cache may be read-only."""
+    """Return the cached copy, or None if it is missing or damaged. The cache may be read-only."""
     try:
         return read_cifar10(cache_folder(home))
     except CourseError as error:
@@ -40,8 +39,8 @@ def read_cache(home: Path) -> ImageData | None:
         return None
 
 
-def cached_cifar10(home: Path, insist: bool) -> ImageData:
-    """To `insist` is to ask every source again, and to wait for a slow one if there is no other."""
+def cached_cifar10(home: Path) -> ImageData:
+    """Return CIFAR-10 from the cache, and download it first if needed. Only one process downloads at a time."""
     if data := read_cache(home):
         return data
     downloads = writable_folder(home / "cache" / "downloads")
@@ -53,55 +52,47 @@ def cached_cifar10(home: Path, insist: bool) -> ImageData:
         held = lock.acquire()
     with held:
         # Whoever held the lock may have filled the cache meanwhile.
-        return read_cache(home) or _fill_cache(downloads, cache_folder(home), insist)
+        return read_cache(home) or _fill_cache(downloads, cache_folder(home))
 
 
-def _fill_cache(downloads: Path, cache: Path, insist: bool) -> ImageData:
-    failures, attempts = {}, [(source, False) for source in SOURCES]
-    for source, patient in attempts:
-        memo, started = downloads / f"{source}.failed", time.monotonic()
-        if not insist and memo.exists() and time.time() - memo.stat().st_mtime < REMEMBERED_SECONDS:
-            failures[source] = f"not asked again so soon after this: {memo.read_text('utf-8')}"
-            continue
+def _fill_cache(downloads: Path, cache: Path) -> ImageData:
+    """Store and return the data of the first source that works."""
+    failures = ""
+    for source, download in SOURCES.items():
+        folder = writable_folder(downloads / source)
         try:
-            data = _downloaded(SOURCES[source], writable_folder(downloads / source), patient)
+            download(folder)
+            data = _read_download(folder)
         except CourseError as error:
-            raise_if_out_of_resources(error)  # no fault of this source, and another would fare no better
-            failures[source] = str(error)
-            if time.monotonic() - started > COSTLY_SECONDS:  # or every lesson would wait for it
-                write_atomically(memo, str(error).encode())
-            if insist and isinstance(error, TooSlow):
-                attempts.append((source, True))  # the loop comes to it after every other source
+            raise_if_out_of_resources(error)  # the next source would fail in the same way
+            failures += f"  {source}: {error}\n"
             continue
         store(data, cache)
-        shutil.rmtree(downloads / source)
-        memo.unlink(missing_ok=True)
+        shutil.rmtree(folder)
         return data
-    again = "Try again" if insist else "Ask for the data `cifar10`, which tries again and waits for a slow source"
-    lines = [f"  {source}: {failure}" for source, failure in failures.items()]
     raise CourseError(
-        "\n".join(["CIFAR-10 is not in the cache, and could not be downloaded.", *lines])
-        + f"\n{again} (what has arrived is kept). Or name a copy with --data or COURSE_DATA, or use the data `shapes`."
+        f"CIFAR-10 is not in the cache, and could not be downloaded.\n{failures}"
+        "Try again, name a copy with --data or COURSE_DATA, or use the data `shapes`."
     )
 
 
-def _downloaded(download: Callable[[Path, bool], None], folder: Path, patient: bool) -> ImageData:
-    download(folder, patient)
+def _read_download(folder: Path) -> ImageData:
+    """Verify a download. A bad one is deleted, or the next attempt would take it as finished."""
     try:
         return read_cifar10(folder)
     except CourseError as error:
         raise_if_out_of_resources(error)
-        for file in (file for name in (*PARQUET_FILES, *ARCHIVES) for file in folder.rglob(name)):
-            file.unlink()  # and no more, since a partial download may lie beside a sign-in page
+        shutil.rmtree(folder)
         raise CourseError("it sent an error page or a damaged file in place of CIFAR-10.") from error
 
 
 def store(data: ImageData, cache: Path, write: Callable[[Path, bytes], None] = write_atomically) -> None:
-    """As six binary batch files, which load far faster than 60,000 PNG images."""
-
-    def records(*splits: Split) -> np.ndarray:
-        return np.concatenate([torch.cat([s.labels[:, None].byte(), s.images.flatten(1)], 1).numpy() for s in splits])
-
-    batches = [*np.array_split(records(data.validation, data.train), 5), records(data.test)]
+    """Write CIFAR-10 as its six binary batch files, which load far faster than 60,000 PNG images."""
+    training = np.concatenate([_records(data.validation), _records(data.train)])
+    batches = [*np.array_split(training, len(BINARY_BATCHES) - 1), _records(data.test)]
     for name, batch in zip(BINARY_BATCHES, batches, strict=True):
         write(cache / name, batch.tobytes())
+
+
+def _records(split: Split) -> Records:
+    return torch.cat([split.labels[:, None].byte(), split.images.flatten(1)], dim=1).numpy()

@@ -1,11 +1,12 @@
 """Every usual form of CIFAR-10, read into records: one label byte, then 3,072 pixel bytes."""
 
 import io
+import os
 import pickle
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from shrinker.core import CourseError
+from shrinker.loading.array_pickles import load_array_pickle
 from shrinker.loading.images.image_files import SUFFIXES
 
 Records = NDArray[np.uint8]
@@ -25,14 +27,15 @@ PARQUET_FILES = ("train-00000-of-00001.parquet", "test-00000-of-00001.parquet")
 ARCHIVES = ("cifar-10-binary.tar.gz", "cifar-10-python.tar.gz")
 _FILE_SETS = (BINARY_BATCHES, PICKLED_BATCHES, PARQUET_FILES)
 _PARQUET_NAMES = " and ".join(PARQUET_FILES)
-_FORMS = (
+_MAX_DEPTH = 3  # the files may lie this many folders below the given one
+_ACCEPTED_FORMS = (
     "Name cifar-10-binary.tar.gz, cifar-10-python.tar.gz, a folder with the six batch files, "
     "a folder with the two parquet files, or a folder that has a folder of images for each class."
 )
 
 
 def read_records(path: Path) -> tuple[Records, Records]:
-    """The training and test records at `path`, in the order in which they are stored."""
+    """Return the training and test records at `path`, in the order in which they are stored."""
     if not path.exists():
         raise CourseError(
             f"There is no file or folder at {path}.\nCheck the path, or use the data `cifar10`, `shapes` or `auto`."
@@ -47,25 +50,30 @@ def read_records(path: Path) -> tuple[Records, Records]:
 
 
 def holds_cifar10_files(folder: Path) -> bool:
-    names = [name for each in (*_FILE_SETS, ARCHIVES) for name in each]
-    return any((place / name).exists() for depth in range(4) for place in _folders(folder, depth) for name in names)
+    """Return whether any file of CIFAR-10 lies in `folder` or a little below it."""
+    names = (*BINARY_BATCHES, *PICKLED_BATCHES, *PARQUET_FILES, *ARCHIVES)
+    return next(_folders_with(names, folder), None) is not None
 
 
-def _folders(folder: Path, depth: int) -> Iterable[Path]:
-    return folder.glob("*/" * depth) if depth else [folder]
+def _folders_with(names: Sequence[str], folder: Path) -> Iterator[Path]:
+    """Yield each folder that has a file with one of these names, the shallowest first."""
+    for depth in range(_MAX_DEPTH + 1):
+        for parent in sorted(folder.glob("*/" * depth)) if depth else [folder]:
+            if any(os.path.exists(parent / name) for name in names):  # noqa: PTH110 (it never raises)
+                yield parent
 
 
 def _locate(folder: Path) -> list[Path]:
-    """The first complete set of files, or else an archive, in `folder` or up to three levels below it."""
-    incomplete = ""
-    for names in (*_FILE_SETS, *((archive,) for archive in ARCHIVES)):
-        hits = (hit for depth in range(4) for name in names for hit in sorted(folder.glob("*/" * depth + name)))
-        for parent in dict.fromkeys(hit.parent for hit in hits):
+    """Return the first complete set of files in or below `folder`, or else an archive."""
+    problems = []
+    for names in (*_FILE_SETS, *([archive] for archive in ARCHIVES)):
+        for parent in _folders_with(names, folder):
             missing = [name for name in names if not (parent / name).is_file()]
             if not missing:
                 return [parent / name for name in names]
-            incomplete = incomplete or f"{parent} holds only part of CIFAR-10: it lacks {', '.join(missing)}."
-    raise CourseError(f"{incomplete or f'{folder} holds no CIFAR-10 files.'}\n{_FORMS}")
+            problems.append(f"{parent} holds only part of CIFAR-10: it lacks {', '.join(missing)}.")
+    cause = problems[0] if problems else f"{folder} holds no CIFAR-10 files."
+    raise CourseError(f"{cause}\n{_ACCEPTED_FORMS}")
 
 
 def _read_bytes(path: Path, count: int = -1) -> bytes:
@@ -76,29 +84,29 @@ def _read_bytes(path: Path, count: int = -1) -> bytes:
         raise CourseError(f"Cannot read {path}: {error.strerror}.\nCheck its permissions.") from error
 
 
-def _unreadable(path: Path, start: bytes) -> CourseError:
-    is_page = start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"<", b"{"))
-    cause = (
-        "is a server's error page, saved in place of the data" if is_page else "is cut short, damaged or not CIFAR-10"
-    )
+def _unreadable(path: Path, content: bytes) -> CourseError:
+    """Return the error for a file that cannot be decoded. The start of its `content` tells why."""
+    cause = "is cut short, damaged or not CIFAR-10"
+    if content.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"<", b"{")):  # HTML or JSON
+        cause = "is a server's error page, saved in place of the data"
     return CourseError(f"{path} {cause}.\nDownload it again, or use the data `cifar10` to have that done for you.")
 
 
 def _read_archive(path: Path) -> tuple[Records, Records]:
-    """Reads the members in memory. Nothing is unpacked to disk, so their paths cannot do harm."""
-    start = _read_bytes(path, 64)
+    """Read a tar archive's batches in memory. Nothing is unpacked, so its paths can do no harm."""
+    start = _read_bytes(path, count=64)
     if start.startswith(b"PAR1"):
         raise CourseError(f"{path} is a parquet file of another name.\nKeep both in one folder, as {_PARQUET_NAMES}.")
-    packed = CourseError(f"{path} is an archive, and not one of CIFAR-10's.\nUnpack it, and name the folder.")
+    other_archive = CourseError(f"{path} is an archive, and not one of CIFAR-10's.\nUnpack it, and name the folder.")
     if zipfile.is_zipfile(path):
-        raise packed
+        raise other_archive
     contents: dict[str, bytes] = {}
     try:
         with tarfile.open(path, "r:*") as archive:
             for member in archive:
                 name = PurePosixPath(member.name).name
                 if PurePosixPath(name).suffix.lower() in SUFFIXES and not contents:
-                    raise packed
+                    raise other_archive
                 if name in (*BINARY_BATCHES, *PICKLED_BATCHES) and (file := archive.extractfile(member)):
                     contents[name] = file.read()
     except (tarfile.TarError, EOFError, OSError, zlib.error) as error:
@@ -106,18 +114,18 @@ def _read_archive(path: Path) -> tuple[Records, Records]:
     for names in (BINARY_BATCHES, PICKLED_BATCHES):
         if all(name in contents for name in names):
             return _decode_set({name: contents.pop(name) for name in names}, path)
-    raise CourseError(f"{path} does not hold the six CIFAR-10 batch files.\n{_FORMS}")
+    raise CourseError(f"{path} does not hold the six CIFAR-10 batch files.\n{_ACCEPTED_FORMS}")
 
 
 def _decode_set(contents: dict[str, bytes], place: Path) -> tuple[Records, Records]:
-    """In every set of files, the last holds the test images."""
+    """Return the training and test records of a set of files, of which the last holds the test images."""
     parts = []
     for name, content in contents.items():
         decode = {".bin": _decode_binary, ".parquet": _decode_parquet, "": _decode_pickle}[Path(name).suffix]
         try:
             parts.append(decode(content))
         except (ValueError, TypeError, LookupError, OSError, EOFError, pickle.UnpicklingError) as error:
-            raise _unreadable(place / name, content[:64]) from error
+            raise _unreadable(place / name, content) from error
     return np.concatenate(parts[:-1]), parts[-1]
 
 
@@ -136,28 +144,12 @@ def _decode_parquet(content: bytes) -> Records:
     from pyarrow import parquet  # only this form needs it
 
     table = parquet.ParquetFile(io.BytesIO(content)).read(columns=["img", "label"], use_threads=False)
-    pictures = (Image.open(io.BytesIO(cell["bytes"])).convert("RGB") for cell in table["img"].to_pylist())
-    return _as_records(
-        table["label"].to_pylist(), [np.asarray(image).transpose(2, 0, 1).flatten() for image in pictures]
-    )
-
-
-def _dtype(code: str, align: int = 0, copy: int = 0) -> np.dtype[Any]:
-    """Python 2 wrote these flags as integers, which NumPy is ceasing to accept."""
-    return np.dtype(code, bool(align), bool(copy))
-
-
-class _ArraysOnlyUnpickler(pickle.Unpickler):
-    """A pickle can name any function to call. CIFAR-10 needs only NumPy's array constructors."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        allowed = {"_reconstruct": np.empty(0).__reduce__()[0], "ndarray": np.ndarray, "dtype": _dtype}
-        if module.split(".")[0] == "numpy" and name in allowed:
-            return allowed[name]
-        raise pickle.UnpicklingError(f"{module}.{name} has no place in a CIFAR-10 batch")
+    images = (Image.open(io.BytesIO(cell["bytes"])).convert("RGB") for cell in table["img"].to_pylist())
+    pixels = [np.asarray(image).transpose(2, 0, 1).flatten() for image in images]
+    return _as_records(table["label"].to_pylist(), pixels)
 
 
 def _decode_pickle(content: bytes) -> Records:
-    batch = _ArraysOnlyUnpickler(io.BytesIO(content), encoding="latin1").load()
+    batch = load_array_pickle(content)
     batch = {key.decode() if isinstance(key, bytes) else key: value for key, value in dict(batch).items()}
     return _as_records(batch["labels"], batch["data"])
