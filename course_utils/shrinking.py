@@ -33,6 +33,7 @@ from shrinker.tasks.classification.inputs import checked_original, images_from_l
 from shrinker.tasks.language.inputs import is_language_model
 
 _USUAL_PERPLEXITY_DROP = 10
+_LEAST_PROBE_LIMIT = 16  # images on which a cut may be tried, however small the profile's batches
 _LESSONS = {
     "lower resolution": "08_your_own_model",
     "block removal": "07_deployment",
@@ -81,9 +82,16 @@ def shrink(
     if model is None:
         raise CourseError("There is no model to shrink.\nName a trained one, such as baseline.")
     if is_language_model(model):
-        flags: dict[str, Any] = {"weights": weights, "factory": factory, "normalize": normalize, "classes": classes}
-        flags |= {"image-size": image_size, "batch": batch if batch > 1 else None, "no-flip": None if flip else True}
-        _refuse_image_flags(flags)
+        image_flags = {
+            "weights": weights is not None,
+            "factory": factory is not None,
+            "normalize": normalize is not None,
+            "image-size": image_size is not None,
+            "classes": classes is not None,
+            "batch": batch > 1,
+            "no-flip": not flip,
+        }
+        _refuse_image_flags(image_flags)
         if max_drop is None:
             targets = replace(targets, max_drop=float(_USUAL_PERPLEXITY_DROP))
         settings = read_settings(profile=profile, seed=seed, home=home)
@@ -102,7 +110,8 @@ def shrink(
     if isinstance(model, ResNet | VisionTransformer | OwnNetwork):
         normalize = normalize or "none"  # the course's networks hold theirs
     images = image_source(settings, given, image_size, classes, may_lack_labels=True)
-    start, notes = checked_original(starting_point(images, model, weights, factory, normalize, settings.seed), classes)
+    start = starting_point(images, model, weights, factory, normalize, settings.seed)
+    start, notes = checked_original(start, classes)
     request = Request(_title_of(model), targets, _search_settings(settings, out), started)
     result = shrink_classifier(request, start, checkpoints_for(start), notes=notes, flip=flip)
     if isinstance(model, nn.Module) and isinstance(result.model, OwnNetwork):
@@ -120,6 +129,7 @@ def checkpoints_for(start: StartingPoint) -> Checkpoints:
 
 
 def _search_settings(settings: Settings, out: str | Path | None) -> SearchSettings:
+    """Return the course's settings and its profile's limits, in the terms of `shrinker`."""
     profile = settings.profile
     most_rounds, most_epochs = profile.search_limits
     return SearchSettings(
@@ -129,15 +139,16 @@ def _search_settings(settings: Settings, out: str | Path | None) -> SearchSettin
         labels={"profile": profile.name},
         most_rounds=most_rounds,
         most_epochs=most_epochs,
-        largest_probe_batch=max(16, 2 * profile.calibration_batch),
+        largest_probe_batch=max(_LEAST_PROBE_LIMIT, 2 * profile.calibration_batch),
         step_notes={technique: {"lesson": lesson} for technique, lesson in _LESSONS.items()},
         advice_when_out_of_time=_SMOKE_ADVICE if profile.name == "smoke" else None,
     )
 
 
-def _refuse_image_flags(flags: Mapping[str, object]) -> None:
-    if given := [name for name, value in flags.items() if value is not None]:
-        raise CourseError(f"--{given[0]} is for image classifiers, and this is a language model.\nLeave it out.")
+def _refuse_image_flags(flags: Mapping[str, bool]) -> None:
+    for name, is_given in flags.items():
+        if is_given:
+            raise CourseError(f"--{name} is for image classifiers, and this is a language model.\nLeave it out.")
 
 
 def _title_of(model: Factory | Path | nn.Module) -> str:

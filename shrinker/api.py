@@ -16,9 +16,10 @@ from shrinker.core import user_path
 from shrinker.core.settings import SearchSettings
 from shrinker.engine import Request, Shrunk, run_search
 from shrinker.folders import file_names, job_folder, release_2
+from shrinker.folders.identity import data_identity, model_identity
 from shrinker.folders.outputs import RECORD, Outputs
 from shrinker.loading.classifiers.starting_point import StartingPoint
-from shrinker.passes.rounding.store import Store
+from shrinker.passes.rounding.store import WeightStore
 from shrinker.runtimes.base import NetworkRuntime, Signature
 from shrinker.runtimes.llama_cpp.runtime import ORIGINAL_FORMAT, LlamaCppRuntime
 from shrinker.runtimes.onnx.runtime import OnnxRuntime
@@ -54,8 +55,8 @@ def shrink_classifier(
     task = ClassificationTask(images, bool(start.data.classes), start.framing, flip, targets.batch, notes)
     runtime = (make_runtime or OnnxRuntime)(task.signature, task.sample(targets.batch), targets.threads)
 
-    added = {"labels": images.classes, "flip": flip, **job_folder.model_identity(start.model, images.image_shape)}
-    identity = _identity(images.name, settings) | {"model": start.name} | job_folder.data_identity(start.data) | added
+    added = {"labels": images.classes, "flip": flip, **model_identity(start.model, images.image_shape)}
+    identity = _identity(images.name, settings) | {"model": start.name} | data_identity(start.data) | added
     is_same_job = partial(release_2.is_same_job, start.model, task.signature, flip)
     folder = _folder(settings, identity, added, is_same_job)
     exported = None
@@ -68,7 +69,8 @@ def shrink_classifier(
         outputs = Outputs(folder)
         outputs.require_unchanged(results)
         store = TrialStore.open(folder, runtime.suffix)
-        if exported and not store.trials:
+        if not store.trials:
+            exported = exported or runtime.export(start.model)
             seconds = settings.clock() - export_started
             outputs.write(file_names.ORIGINAL, exported)
             store.add(Trial(number=0, bytes=len(exported), precision=runtime.precisions[0], seconds=seconds))
@@ -109,7 +111,7 @@ def shrink_language_model(request: Request, text: object) -> Shrunk:
         if not store.trials:
             formats = dict.fromkeys(job.model.matrices, ORIGINAL_FORMAT)
             store.add(Trial(number=0, bytes=size, precision=ORIGINAL_FORMAT, formats=formats))
-        files = TrialFiles(runtime, Store(store.work_folder, job.model))
+        files = TrialFiles(runtime, WeightStore(store.work_folder, job.model))
 
         def make_strategy(evaluator: Evaluator) -> MixedPrecision:
             return MixedPrecision(evaluator, task, files, settings.seed)
@@ -118,6 +120,7 @@ def shrink_language_model(request: Request, text: object) -> Shrunk:
 
 
 def _identity(dataset: str, settings: SearchSettings) -> dict[str, Any]:
+    """Return what tells one job from another, apart from its model and the content of its data."""
     return {"command": "shrink", "dataset": dataset, **settings.labels, "seed": settings.seed}
 
 
@@ -127,6 +130,7 @@ def _folder(
     added: Collection[str],
     is_same_job: job_folder.ModelCheck | None = None,
 ) -> Path:
+    """Return the job's folder. `added` names the keys of `identity` that release 2 did not store."""
     if settings.out:
         return settings.out
     label = "-".join(settings.labels.values()) or "shrink"

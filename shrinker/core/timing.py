@@ -1,11 +1,10 @@
-"""Measuring how long calls take."""
+"""Measuring how long calls take. A call that queues work on a GPU must wait for that work before it returns."""
 
 import statistics
 import time
 from collections.abc import Callable, Sequence
 
 from shrinker import tuning
-from shrinker.core.devices import wait_for_gpu
 
 Clock = Callable[[], float]
 """Returns the time in seconds, from any fixed moment."""
@@ -17,13 +16,11 @@ def time_call(call: Callable[[], object], clock: Clock = time.perf_counter, leas
     A first call is not counted. It brings the code and the weights into the cache.
     """
     call()
-    wait_for_gpu()
     durations: list[float] = []
     total = 0.0
     while not durations or total < least_seconds:
         started = clock()
         call()
-        wait_for_gpu()
         durations.append(clock() - started)
         total += durations[-1]
     return statistics.median(durations)

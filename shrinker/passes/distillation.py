@@ -2,6 +2,7 @@
 
 import copy
 import math
+import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol, Self
@@ -11,11 +12,10 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from shrinker import tuning
-from shrinker.core import CourseError
 from shrinker.core.devices import device_of, half_precision, seeded
 from shrinker.core.modules import autocast, weighted_layers
 
-_STEPS_BETWEEN_CHECKS = 50  # reading a loss makes Python wait for the GPU
+_GPU_STEPS_BETWEEN_CHECKS = 50  # reading a loss makes Python wait for the GPU
 _AVERAGE_MEMORY = 8  # a moving average over n steps has forgotten what came more than this many times n steps ago
 
 
@@ -31,7 +31,8 @@ class TrainingSet(Protocol):
     def tail(self, count: int) -> Self:
         """Return the last `count` examples."""
 
-    def to(self, device: torch.device) -> Self: ...
+    def to(self, device: torch.device) -> Self:
+        """Return the examples on this device."""
 
     def batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         """Return the inputs and the targets at these positions."""
@@ -45,6 +46,8 @@ class Student(nn.Module):
 
 @dataclass(frozen=True)
 class Schedule:
+    """The length and the learning rates of one training."""
+
     steps: int
     batch_size: int
     learning_rate: float
@@ -63,8 +66,8 @@ class Schedule:
 def schedule_for(model: nn.Module, examples: int, batch_size: int, was_cut: bool) -> Schedule:
     """Return a schedule for training on so many examples, with a learning rate that suits the size of the weights."""
     steps = math.ceil(examples / batch_size)
-    sizes = sorted(layer.weight.detach().square().mean().sqrt().item() for layer in weighted_layers(model).values())
-    typical_size = max(tuning.SMALLEST_WEIGHT_SIZE, sizes[len(sizes) // 2])
+    sizes = [layer.weight.detach().square().mean().sqrt().item() for layer in weighted_layers(model).values()]
+    typical_size = max(tuning.SMALLEST_WEIGHT_SIZE, statistics.median_high(sizes))
     if any(isinstance(layer, _BatchNorm) for layer in model.modules()):
         rate = tuning.RATE_WITH_BATCHNORM
         averaged_steps = min(tuning.MOST_AVERAGED_STEPS, int(tuning.AVERAGED_FRACTION * steps))
@@ -83,7 +86,11 @@ def train_student(
     seed: int,
     after_step: Callable[[], object] = lambda: None,
 ) -> nn.Module:
-    """Return a trained copy of the student's network, on the same device. No validation data picks the result."""
+    """Return a trained copy of the student's network, on the same device.
+
+    The result is the last state, or the moving average at the end: no validation data picks it. If the training
+    diverges, this raises `FloatingPointError`.
+    """
     device = device_of(student.model)
     student = copy.deepcopy(student).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     student.requires_grad_(True).train()
@@ -105,7 +112,7 @@ def train_student(
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
-            if step % _STEPS_BETWEEN_CHECKS == 0:
+            if device.type == "cpu" or step % _GPU_STEPS_BETWEEN_CHECKS == 0:
                 _require_finite(loss)
             if step >= first_averaged_step:
                 average.update()
@@ -117,6 +124,7 @@ def train_student(
 
 
 def _adamw(student: Student) -> torch.optim.Optimizer:
+    """Return the optimizer. Biases and normalisation layers get no weight decay."""
     matrices = [parameter for parameter in student.parameters() if parameter.ndim > 1]
     vectors = [parameter for parameter in student.parameters() if parameter.ndim <= 1]
     groups = [{"params": matrices, "weight_decay": tuning.WEIGHT_DECAY}, {"params": vectors, "weight_decay": 0.0}]
@@ -135,11 +143,11 @@ def _shuffled_batches(count: int, batch_size: int, device: torch.device) -> Iter
 
 def _require_finite(*tensors: Tensor) -> None:
     if not all(tensor.isfinite().all() for tensor in tensors):
-        raise CourseError("Its training diverged to NaN")
+        raise FloatingPointError("the training diverged to NaN or infinity")
 
 
 class _MovingAverage:
-    """Of a model's weights and buffers, over about `steps` updates. Until there are so many, it is their mean."""
+    """The average of a model's weights and buffers over about `steps` updates. Until then, it is their plain mean."""
 
     def __init__(self, model: nn.Module, steps: int) -> None:
         self._model = model
@@ -148,6 +156,7 @@ class _MovingAverage:
         self._means: dict[str, Tensor] = {}
 
     def update(self) -> None:
+        """Move the average towards the model's present state."""
         self._updates += 1
         for name, value in self._model.state_dict().items():
             if name in self._means:
@@ -156,4 +165,5 @@ class _MovingAverage:
                 self._means[name] = value.clone()
 
     def copy_to_model(self) -> None:
+        """Put the average into the model. Without any update, the model stays as it is."""
         self._model.load_state_dict(self._means, strict=False)

@@ -1,11 +1,13 @@
 """A search's candidates, as their metric against their latency."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
+from shrinker.core.targets import Targets
 from shrinker.report.style import COLORS, as_png, styled
 from shrinker.tasks.base import Wording
 
@@ -29,8 +31,8 @@ def candidates_png(report: Mapping[str, Any], wording: Wording, latency_unit: st
         axes.vlines(best["latency_ms"], low, high, color=COLORS["pruning"], linewidth=1)
         limit = wording.value_after(original[key], targets["max_drop"])
         axes.axhline(limit, color="black", linestyle="--", linewidth=1, label="the limit")
-        latency_limits = [targets["latency_ms"], targets["speedup"] and original["latency_ms"] / targets["speedup"]]
-        if most_ms := min(filter(None, latency_limits), default=None):
+        most_ms = Targets(**targets).most_ms(original["latency_ms"])
+        if math.isfinite(most_ms):
             axes.axvline(most_ms, color="black", linestyle=":", linewidth=1.5, label="the latency target")
         axes.set_xlabel(f"latency at batch {targets['batch']} ({latency_unit})")
         axes.set_ylabel(f"validation {wording.metric} {wording.metric_unit}")

@@ -9,7 +9,7 @@ from shrinker.search.results import MEAN_DROP, Result
 from shrinker.search.strategy import Strategy
 from shrinker.tasks.base import TEST
 
-_HIGHEST_LIMIT = 100
+_HIGHEST_LIMIT = 100  # that --max-drop takes
 
 
 def model_file(evaluator: Evaluator) -> str:
@@ -92,8 +92,9 @@ def advice(evaluator: Evaluator, strategy: Strategy, best: Result) -> list[str]:
     rival = min(rivals, key=lambda result: (result.target_ratio > 1, result.drop.points), default=None)
     if rival is None:
         return strategy.advice(best, None)
+    limit = math.ceil(10 * rival.needed_limit) / 10  # rounded up, so that it surely accepts the rival
     tip = (
-        f"With --max-drop {math.ceil(10 * rival.needed_limit) / 10:g} you would get "
+        f"With --max-drop {limit:g} you would get "
         f"{rival.latency_ms:.3g} {evaluator.runtime.latency_unit} and {in_bytes(rival.trial.bytes)}, or better."
     )
     if rival.binding_condition != MEAN_DROP:

@@ -40,6 +40,7 @@ _STYLE: Any = {
 
 @contextmanager
 def styled(title: str, size: tuple[float, float]) -> Iterator[Figure]:
+    """Yield a new figure with this title and this size in inches. Draw it inside the block."""
     with matplotlib.rc_context(_STYLE):
         canvas = Figure(figsize=size, layout="constrained")
         canvas.suptitle(title, x=0.01, ha="left", fontsize=11, fontweight="bold", parse_math=False)
@@ -47,7 +48,7 @@ def styled(title: str, size: tuple[float, float]) -> Iterator[Figure]:
 
 
 def as_png(canvas: Figure) -> bytes:
-    """Call it inside `styled`: tick labels are made only as the figure is drawn."""
+    """Return the figure as a PNG file, with legends. Call it inside `styled`: tick labels are made only now."""
     for axes in canvas.axes:
         if not canvas.legends and axes.get_legend() is None and axes.get_legend_handles_labels()[0]:
             axes.legend()

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict
+from itertools import chain
 from typing import Any
 
 from shrinker.core.environment import hardware, installed_version, versions
@@ -21,6 +22,7 @@ from shrinker.search.strategy import Strategy
 from shrinker.tasks.base import TEST
 
 FORMAT = 1
+_STEP_HEADINGS = {"technique": "step", "detail": "what it did"}
 
 
 def build_report(
@@ -67,17 +69,19 @@ def write_report(
 ) -> dict[str, Any]:
     """Write both files, and return the report with the notes on any files that were moved aside."""
     title = f"Shrinking {report['model']} for {report['dataset']}"
-    written: dict[str, Any] = {}
-    # Writing a report can add a note, on where the last one went.
-    while written.get("notes") != (notes := [*report["notes"], *outputs.notes]):
-        written = {**report, "notes": notes}
+    while True:
+        note_count = len(outputs.notes)
+        written = {**report, "notes": [*report["notes"], *outputs.notes]}
         page = page_html(title, written["answer"], _sections(written, evaluator, settings))
         outputs.write(REPORT_JSON, f"{json.dumps(written, indent=2)}\n".encode())
         outputs.write(REPORT_PAGE, page.encode())
-    return written
+        # Writing can move an earlier report aside, and the note on that belongs in this one.
+        if len(outputs.notes) == note_count:
+            return written
 
 
 def _entry(evaluator: Evaluator, result: Result, settings: SearchSettings) -> dict[str, Any]:
+    """Return one trial as report.json lists it."""
     return {
         "number": result.trial.number,
         "steps": settings.with_notes(result.trial.steps),
@@ -93,6 +97,7 @@ def _entry(evaluator: Evaluator, result: Result, settings: SearchSettings) -> di
 
 
 def _sections(report: Mapping[str, Any], evaluator: Evaluator, settings: SearchSettings) -> list[Section]:
+    """Return the content of the page."""
     wording = evaluator.task.wording
     skipped = [f"Skipped: {technique}. {reason}" for technique, reason in report["skipped"].items()]
     return [
@@ -108,14 +113,16 @@ def _sections(report: Mapping[str, Any], evaluator: Evaluator, settings: SearchS
 
 
 def _step_table(report: Mapping[str, Any], evaluator: Evaluator) -> Table:
+    """Return what was done to make the chosen file."""
     steps = report["chosen"]["steps"]
-    keys = list(dict.fromkeys(key for step in steps for key in step))
-    header = [{"technique": "step", "detail": "what it did"}.get(key, key) for key in keys]
+    keys = list(dict.fromkeys(chain.from_iterable(steps)))  # the caller may have added its own
+    header = [_STEP_HEADINGS.get(key, key) for key in keys]
     rows = [[step.get(key, "") for key in keys] for step in steps]
     return Table(f"The steps that made {sentences.model_file(evaluator)}", header, rows)
 
 
 def _candidate_table(report: Mapping[str, Any], evaluator: Evaluator) -> Table:
+    """Return every trial, with its measurements and its verdict."""
     rows = []
     for result in evaluator.results():
         trial = result.trial
@@ -130,6 +137,7 @@ def _candidate_table(report: Mapping[str, Any], evaluator: Evaluator) -> Table:
 
 
 def _settings_table(report: Mapping[str, Any], settings: SearchSettings) -> Table:
+    """Return what someone needs to repeat the search."""
     facts = {
         **{name: f"{value:,}" for name, value in report["targets"].items() if value is not None},
         "minutes spent": f"{report['seconds'] / 60:.1f}",

@@ -47,7 +47,8 @@ class Evaluator:
         self._rebuild = rebuild
         self._in_shared_file: int | None = None
         self._scores: dict[tuple[int, str], Scores] = {}
-        self._latencies = store.latencies.setdefault(f"{targets.batch} x {targets.threads}, {hardware()}", {})
+        timing_conditions = f"{targets.batch} x {targets.threads}, {hardware()}"
+        self._latencies = store.latencies.setdefault(timing_conditions, {})
         self._timing_seconds = min(tuning.TIMING_SECONDS, tuning.TIMING_BUDGET_FRACTION * budget.total)
 
     def evaluate_original(self) -> None:
@@ -85,6 +86,7 @@ class Evaluator:
         return result
 
     def save(self) -> None:
+        """Write the store, with the time that has been spent."""
         self.progress.seconds = self.budget.spent
         self.store.save()
 
@@ -99,6 +101,7 @@ class Evaluator:
         return path
 
     def candidate(self, trial: Trial) -> Candidate[Any]:
+        """Return the trial in the form that a task takes."""
         return Candidate(
             number=trial.number,
             file=partial(self.file, trial),
@@ -139,6 +142,7 @@ class Evaluator:
         self._latencies.update(enumerate(latencies))
 
     def scores(self, trial: Trial, split: str = VALIDATION) -> Scores:
+        """Return the trial's scores on VALIDATION or TEST. They are computed on first use."""
         original = self.store.original
         if (trial.number, split) not in self._scores:
             if trial.number:
@@ -153,6 +157,7 @@ class Evaluator:
         return max(1, len(self.store.trials) - 1)
 
     def result(self, trial: Trial) -> Result:
+        """Return how the trial stands now. Its allowance for luck grows with each further trial."""
         latency = self.latency(trial)
         scores = self.scores(trial)
         drop = scores.drop
@@ -171,9 +176,11 @@ class Evaluator:
         )
 
     def results(self) -> list[Result]:
+        """Return the result of every trial, in order."""
         return [self.result(trial) for trial in self.store.trials]
 
     def best(self) -> Result:
+        """Return the result that the user would get now."""
         return best_of(self.results())
 
     def describe(self, result: Result) -> str:

@@ -15,6 +15,7 @@ def trials_of_format_1(stored: Stored) -> Stored:
 
 
 def _of_a_classifier(stored: Stored) -> Stored:
+    """Convert a classifier's store. A trial that FastNAS made stays, with its steps."""
     trials = [
         {
             **{key: candidate[key] for key in ("number", "bytes", "steps", "network", "seconds")},
@@ -41,7 +42,7 @@ def _of_a_classifier(stored: Stored) -> Stored:
 
 
 def _of_a_language_model(stored: Stored) -> Stored:
-    """The trials had no steps. The search describes them again from their formats."""
+    """Convert a language model's store. Its trials had no steps, so the search describes them from their formats."""
     trials = []
     latencies: dict[str, dict[int, float]] = {}
     for candidate in stored["candidates"]:

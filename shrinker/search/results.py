@@ -12,10 +12,12 @@ MEAN_DROP = "its drop"
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """A trial with its measurements, compared with the targets."""
+
     trial: Trial
     latency_ms: float
     scores: Scores
-    """On the validation data."""
+    """Its scores on the validation data."""
     needed_limit: float
     """The least `max_drop` that accepts the trial."""
     binding_condition: str
@@ -24,6 +26,7 @@ class Result:
     latency_ratio: float
     """Its latency, divided by the most that the targets allow. It is 0 without such a target."""
     size_ratio: float
+    """The same for its bytes."""
 
     @property
     def drop(self) -> Drop:

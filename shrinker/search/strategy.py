@@ -10,9 +10,10 @@ from shrinker.search.trials import Trial
 
 
 class Strategy(Protocol):
-    """It decides which trials to make, and adds them through an `Evaluator`."""
+    """A search algorithm. It decides which trials to make, and adds them through an `Evaluator`."""
 
     checkpoint_name: str
+    """The name of the file or folder that `write_checkpoint` makes."""
 
     def run(self) -> None:
         """Search until the time is spent, or until more time would not help. An earlier call's trials count."""

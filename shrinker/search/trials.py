@@ -26,7 +26,7 @@ class Trial:
     formats: dict[str, str] = field(default_factory=dict)
     """The number format of each layer, if a strategy chose them one by one."""
     steps: list[dict[str, str]] = field(default_factory=list)
-    """Each with its `technique` and a `detail`, for the report."""
+    """What was done to the original. Each step has its `technique` and a `detail`, for the report."""
     is_plain: bool = True
     """Whether it is only the original, rounded. Such a file was not picked from many, so it needs no allowance."""
     goal: str = ""
@@ -34,9 +34,9 @@ class Trial:
     network: int = 0
     """The number of the float network that it was exported from. The original's is 0."""
     examples_seen: int = 0
-    """In all its distillation."""
+    """The number of examples in all its distillations."""
     training_seconds: list[float] = field(default_factory=list)
-    """Of each distillation since its last cut."""
+    """The length of each distillation since its last cut."""
     seconds: float = 0
     """What building and evaluating it took."""
     depends_on_batch: bool = False
@@ -77,9 +77,11 @@ class Calibration:
 
 @dataclass
 class TrialStore:
+    """The content of search.json, and the places of the files that belong to it."""
+
     folder: Path
     suffix: str
-    """Of the runtime's files."""
+    """The suffix of the runtime's files."""
     trials: list[Trial] = field(default_factory=list)
     latencies: dict[str, dict[int, float]] = field(default_factory=dict)
     """By batch, threads and machine, and then by trial."""
@@ -106,11 +108,15 @@ class TrialStore:
                 raise CourseError(f"{folder} was made by a newer release.\nChoose another with --out, or upgrade.")
             if stored_format == 1:
                 stored = trials_of_format_1(stored)
-            return TypeAdapter(cls).validate_python(stored | {"folder": folder, "suffix": suffix})
+            store = TypeAdapter(cls).validate_python(stored | {"folder": folder, "suffix": suffix})
+            if any(trial.number != position for position, trial in enumerate(store.trials)):
+                raise ValueError("The trials are not numbered in order.")
+            return store
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise CourseError(f"{path} is damaged.\nDelete it, and the search starts afresh.") from error
 
     def save(self) -> None:
+        """Write search.json, all at once."""
         stored = asdict(self)
         del stored["folder"], stored["suffix"]
         write_atomically(self.folder / TRIALS, json.dumps({"format": FORMAT, **stored}).encode())
@@ -124,6 +130,7 @@ class TrialStore:
         return self.folder / WORK_FOLDER
 
     def progress_for(self, targets: Targets) -> Progress:
+        """Return the record of this request. A new request gets an empty one."""
         return self.progress.setdefault(targets.key, Progress())
 
     def file(self, trial: Trial) -> Path:
@@ -137,12 +144,13 @@ class TrialStore:
         return self.work_folder / f"network{network}.safetensors"
 
     def add(self, trial: Trial) -> None:
-        """Append the next trial. An interrupted call may have left a task's files under its number, and they go."""
+        """Append the next trial, and delete a task's files that an interrupted call has left under its number."""
         for stale in self.work_folder.glob(f"{trial.number}.*.*"):
             stale.unlink()
         self.trials.append(trial)
 
     def mark_used(self, *techniques: str) -> None:
+        """Record that these techniques work on this model."""
         self.used = sorted({*self.used, *techniques})
 
     def require_files(self) -> None:

@@ -32,10 +32,12 @@ class Candidate(Generic[Session]):
     measurements: dict[str, Any]
     """The task may keep anything here that JSON can hold. A later call finds it again."""
     folder: Path
-    """For what is too large for that. Files that start with the number and a dot belong to this candidate."""
+    """The place for data that is too large for JSON. Files that start with the number and a dot are this one's."""
 
 
 class ClassScore(NamedTuple):
+    """The metric and the drop within one class."""
+
     value: float
     drop: Drop
 
@@ -103,10 +105,12 @@ class Task(Protocol[Session]):
     """What every search strategy needs. `Session` is what the runtime opens a file as."""
 
     @property
-    def dataset(self) -> str: ...
+    def dataset(self) -> str:
+        """The name of the data."""
 
     @property
-    def wording(self) -> Wording: ...
+    def wording(self) -> Wording:
+        """How a report speaks of this task."""
 
     def limit_scoring(
         self,
@@ -138,22 +142,29 @@ class TrainableTask(Task[NetworkSession], Protocol[Examples]):
     """A task whose networks can be cut and then distilled. Batches are on the CPU."""
 
     @property
-    def signature(self) -> Signature: ...
+    def signature(self) -> Signature:
+        """What its networks take and give."""
 
     @property
-    def training_size(self) -> int: ...
+    def training_size(self) -> int:
+        """The number of training examples."""
 
     @property
-    def validation_size(self) -> int: ...
+    def validation_size(self) -> int:
+        """The number of validation examples that candidates are scored on."""
 
     @property
-    def test_size(self) -> int: ...
+    def test_size(self) -> int:
+        """The number of test examples that the result is scored on."""
 
     def sample(self, count: int) -> Tensor:
         """Return so many training inputs, which represent all classes. If there are too few, they repeat."""
 
     def validation_sample(self, count: int) -> Tensor:
         """Return the first validation inputs."""
+
+    def validation_outputs(self, candidate: Candidate[NetworkSession], count: int) -> Tensor:
+        """Return a candidate's outputs for those inputs, as they were stored when it was scored."""
 
     def distance(self, outputs: Tensor, reference: Tensor) -> Tensor:
         """Return how far a batch of outputs is from the reference's, as one differentiable number."""

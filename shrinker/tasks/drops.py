@@ -6,6 +6,8 @@ from statistics import NormalDist
 
 from torch import Tensor
 
+SIGNIFICANCE = 0.05
+
 
 @dataclass(frozen=True)
 class Drop:
@@ -17,7 +19,7 @@ class Drop:
     points: float
     standard_error: float
     unaltered_points: float
-    """On the examples as they are, if `points` is a mean over altered views of them."""
+    """The drop on the examples as they are, if `points` is a mean over altered views of them."""
     examples: int
 
     @classmethod
@@ -45,13 +47,14 @@ class Drop:
         variance, the original's own luck, and picking among them cannot exploit that half.
         """
         draws = tried + 1
-        return NormalDist().inv_cdf((draws - 0.375) / (draws + 0.25)) * self.standard_error / math.sqrt(2)
+        expected_maximum = NormalDist().inv_cdf((draws - 0.375) / (draws + 0.25))
+        return expected_maximum * self.standard_error / math.sqrt(2)
 
     def cautious(self, tried: int) -> float:
-        """Return the drop with the allowance added. A student that seems to beat its teacher is only half believed."""
+        """Return the drop with the allowance added. If a student seems to beat its teacher, half of the gain counts."""
         believed = max(self.points, self.points / 2)
         return max(self.unaltered_points, believed + self.allowance(tried))
 
     def margin(self, tried: int) -> float:
         """Return half the width of a 95% interval that holds for all of `tried` candidates at once (Bonferroni)."""
-        return NormalDist().inv_cdf(1 - 0.025 / tried) * self.standard_error
+        return NormalDist().inv_cdf(1 - SIGNIFICANCE / 2 / tried) * self.standard_error

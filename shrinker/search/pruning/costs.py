@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
 from shrinker.layers.calls import Call
 from shrinker.passes.ranking import Cost
@@ -9,12 +10,13 @@ from shrinker.search.results import Result
 
 
 def layer_cost(result: Result, calls: Mapping[str, Sequence[Call]], layer_latency: Cost) -> Cost:
-    """Return a cost in milliseconds. While the file is too large, it weighs time and bytes by how far each is off.
+    """Return the function that gives the cost of one call of a layer.
 
+    That is its milliseconds. While the file is too large, it weighs time and bytes by how far each is off its target.
     The file takes longer than its layers do alone. That time goes on fetching weights and on passing values between
     layers, so it is divided among the layers by both.
     """
-    all_calls = [call for layer_calls in calls.values() for call in layer_calls]
+    all_calls = list(chain.from_iterable(calls.values()))
     weights = sum(call.weights for call in all_calls)
     values = sum(call.values for call in all_calls)
     overhead_ms = max(0, result.latency_ms - sum(map(layer_latency, all_calls)))

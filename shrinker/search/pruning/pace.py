@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from shrinker import tuning
 from shrinker.core.modules import channels_last, evaluating
@@ -17,15 +17,23 @@ from shrinker.search.evaluator import Evaluator
 from shrinker.search.pruning.planning import Resources
 from shrinker.tasks.base import TrainableTask
 
-_SHORTEST_TIME = 1e-9
+_SHORTEST_TIME = 1e-9  # it is divided by, and a coarse clock can measure zero
 
 
 def forward_seconds(model: nn.Module, task: TrainableTask[Any], clock: Clock) -> float:
-    """Return the seconds that the model's device takes for one example, at the best of several batch sizes."""
+    """Return the seconds that the model's device takes for one example, at the best of several batch sizes.
+
+    It is measured in float32, for which the thresholds in `tuning` were chosen.
+    """
+
+    def forward(inputs: Tensor) -> None:
+        model(inputs).cpu()  # the copy waits for a GPU
+
     times = []
     with evaluating(model):
         for batch_size in tuning.SPEED_TEST_BATCHES:
-            seconds = time_call(partial(model, channels_last(task.sample(batch_size), model)), clock)
+            inputs = channels_last(task.sample(batch_size), model)
+            seconds = time_call(partial(forward, inputs), clock)
             times.append(seconds / batch_size)
             if seconds > tuning.SPEED_TEST_SECONDS:
                 break
@@ -34,6 +42,8 @@ def forward_seconds(model: nn.Module, task: TrainableTask[Any], clock: Clock) ->
 
 @dataclass(frozen=True)
 class Pace:
+    """The deadlines and the batch sizes that follow from the budget and from the measured speeds."""
+
     evaluator: Evaluator
     forward_seconds: float
     """The original's forward pass for one example, on the device that searches."""
@@ -65,6 +75,7 @@ class Pace:
 
     @property
     def resources(self) -> Resources:
+        """The time and the training that the next round can count on."""
         budget = self.evaluator.budget
         return Resources(
             seconds_left=self.deadline - budget.now(),
@@ -76,6 +87,7 @@ class Pace:
 
     @property
     def training_batch(self) -> int:
+        """The batch size for distillation."""
         if self.forward_seconds < tuning.SLOW_EXAMPLE_SECONDS:
             return tuning.TRAINING_BATCH
         if self.forward_seconds < tuning.VERY_SLOW_EXAMPLE_SECONDS:
@@ -90,4 +102,5 @@ class Pace:
         return max(smallest, min(largest, affordable))
 
     def _forward_passes_in(self, budget_fraction: float) -> int:
+        """Return how many examples the searching device runs through the original in so much of the budget."""
         return int(budget_fraction * self.evaluator.budget.total / self.forward_seconds)

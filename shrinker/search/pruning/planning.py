@@ -11,17 +11,21 @@ from shrinker.search.results import Result, best_of
 
 @dataclass(frozen=True)
 class Plan:
+    """One round: the trial that it starts from, its cut and its length."""
+
     parent: Result
     depth: Depth | None
-    """None only trains further."""
+    """How deep to cut. With None, the round only trains further."""
     seconds: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class Resources:
+    """The time and the training that a search can afford."""
+
     seconds_left: float
     round_seconds: float
-    """Of a usual round."""
+    """The length of a usual round."""
     training_examples: float
     """About how many could be trained on in the whole budget."""
 
@@ -87,6 +91,7 @@ def _depth(best: Result, rounds: Sequence[Result], max_drop: float, repairable: 
 
 
 def _bearable_damage(best: Result, max_drop: float) -> float:
+    """Return the divergence that a round's cuts may add, in the unit of `Depth.damage`."""
     damage = tuning.USUAL_DAMAGE * min(tuning.MOST_DAMAGE_FACTOR, math.sqrt(max_drop))
     was_easy = best.drop.points + tuning.EASY_STANDARD_ERRORS * best.drop.standard_error < max_drop
     return tuning.EASY_DAMAGE_FACTOR * damage if best.trial.network and was_easy else damage
@@ -100,7 +105,8 @@ def _kept_for_targets(result: Result) -> float:
 def _best_of_each_round(results: Sequence[Result]) -> list[Result]:
     """Return the best file of each trained network, in the order in which they were made."""
     best = {}
-    for result in sorted(results, key=lambda result: (result.accepted, -result.cost)):
+    worst_first = sorted(results, key=lambda result: (result.accepted, -result.cost))
+    for result in worst_first:
         if result.trial.examples_seen:
             best[result.trial.network] = result
     return [best[network] for network in sorted(best)]

@@ -43,52 +43,54 @@ class Quantizer:
         self._graph = FloatGraph(exported, calibration.split(tuning.CALIBRATION_BATCH))
         self._draft = self._store.work_folder / f"draft{runtime.suffix}"
         self._float_draft = self._store.work_folder / f"draft-float{runtime.suffix}"
-        self._float_file = self._float_draft if template.network else self._store.file(self._store.original)
+        self._float_file = self._float_draft
+        self._measured_float_ms: float | None = None
+        if not template.network:  # the original's float file is a trial already
+            self._float_file = self._store.file(self._store.original)
+            self._measured_float_ms = evaluator.latency(self._store.original)
 
     def add_trials(self, deadline: float) -> None:
         """Add the quantized file. If it is of no use, add a partly quantized one, and last the float one."""
         try:
             if self._template.network:
                 self._runtime.build(self._graph, PrecisionPlan(self._float), self._float_file)
-                (float_ms,) = self._evaluator.time_files([self._float_file])
-            else:
-                float_ms = self._evaluator.latency(self._store.original)
-            if not self._add_quantized(float_ms, deadline) and self._template.network:
-                self._add(self._float_file, self._float, float_ms, detail=None)
+            if not self._add_quantized(deadline) and self._template.network:
+                self._add(self._float_file, self._float, self._float_ms, detail=None)
         finally:
             self._draft.unlink(missing_ok=True)
             self._float_draft.unlink(missing_ok=True)
 
-    def _add_quantized(self, float_ms: float, deadline: float) -> bool:
-        """Return whether a float file could do no better."""
+    def _add_quantized(self, deadline: float) -> bool:
+        """Add the quantized files that are of use. Return whether a float file could do no better."""
         budget = self._evaluator.budget
         try:
             self._build()
             build_seconds = budget.now() - self._started
-            (ms,) = self._evaluator.time_files([self._draft])
+            ms = self._time_draft()
         except Exception as error:  # the quantizer's and the runtime's errors share no narrower class
             raise_if_machine_failed(error)
             _require_temporary_space(_TEMPORARY_COPIES * len(self._graph.content))
             reason = f"{self._runtime.name} cannot quantize this graph ({cause_of(error)})."
             self._store.skipped[self._quantized] = reason
             return False
-        if not self._is_useful(ms, float_ms):
-            self._store.skipped[self._quantized] = f"It took {ms:.3g} ms here, against {float_ms:.3g} ms in float."
+        if not self._is_useful(ms):
+            reason = f"It took {ms:.3g} ms here, against {self._float_ms:.3g} ms in float."
+            self._store.skipped[self._quantized] = reason
             return False
         self._store.mark_used(self._quantized)
         trial = self._add(self._draft, self._quantized, ms, "weights and activations")
         if self._evaluator.result(trial).accepted:
             return True
         float_outputs = self._outputs(self._float_file)
-        original_outputs = self._outputs(self._store.file(self._store.original))
-        rounding_error = self._task.distance(self._outputs(self._store.file(trial)), float_outputs)
-        if rounding_error < tuning.LEAST_ROUNDING_ERROR * self._task.distance(float_outputs, original_outputs):
+        rounding_error = self._task.distance(self._scored_outputs(trial), float_outputs)
+        pruning_error = self._task.distance(float_outputs, self._scored_outputs(self._store.original))
+        if rounding_error < tuning.LEAST_ROUNDING_ERROR * pruning_error:
             return True  # the loss comes from the cuts
         ranges = min(tuning.MOST_LAYER_RANGES, int((deadline - budget.now()) / build_seconds))
-        return self._add_partly_quantized(ranges, float_outputs, float_ms)
+        return self._add_partly_quantized(ranges, float_outputs)
 
-    def _add_partly_quantized(self, ranges: int, float_outputs: Tensor, float_ms: float) -> bool:
-        """Return whether a file with its fragile layers in float is useful and within the limit."""
+    def _add_partly_quantized(self, ranges: int, float_outputs: Tensor) -> bool:
+        """Add a file with its fragile layers in float, if that is useful. Return whether it is within the limit."""
 
         def error_with(layers_in_float: Collection[str]) -> float:
             self._build(layers_in_float)
@@ -99,26 +101,47 @@ class Quantizer:
         if not fragile:
             return False
         self._build(fragile)
-        (ms,) = self._evaluator.time_files([self._draft])
-        if not self._is_useful(ms, float_ms):
+        ms = self._time_draft()
+        if not self._is_useful(ms):
             return False
         detail = f"with {len(fragile)} of {len(layers)} layers left in float"
-        return self._evaluator.result(self._add(self._draft, self._quantized, ms, detail)).accepted
+        trial = self._add(self._draft, self._quantized, ms, detail)
+        return self._evaluator.result(trial).accepted
 
     def _build(self, layers_in_float: Collection[str] = ()) -> None:
+        """Write the quantized network to the draft file."""
         plan = PrecisionPlan(self._quantized, dict.fromkeys(layers_in_float, self._float))
         self._runtime.build(self._graph, plan, self._draft)
 
-    def _is_useful(self, ms: float, float_ms: float) -> bool:
-        """A quantized file that is no faster may still be the only one that is small enough."""
+    def _time_draft(self) -> float:
+        """Return the draft's latency. The float file is timed in the same benchmark, if it still has to be."""
+        if self._measured_float_ms is None:
+            self._measured_float_ms, ms = self._evaluator.time_files([self._float_file, self._draft])
+        else:
+            (ms,) = self._evaluator.time_files([self._draft])
+        return ms
+
+    @property
+    def _float_ms(self) -> float:
+        if self._measured_float_ms is None:
+            (self._measured_float_ms,) = self._evaluator.time_files([self._float_file])
+        return self._measured_float_ms
+
+    def _is_useful(self, ms: float) -> bool:
+        """Return whether a quantized file of this latency is faster than the float one, or alone is small enough."""
         most_bytes = self._evaluator.targets.bytes
         is_float_too_large = most_bytes is not None and len(self._graph.content) > most_bytes
-        return ms < tuning.CLEAR_GAIN * float_ms or is_float_too_large
+        return ms < tuning.CLEAR_GAIN * self._float_ms or is_float_too_large
 
     def _outputs(self, path: Path) -> Tensor:
+        """Return a file's outputs on the first validation examples."""
         inputs = self._task.validation_sample(tuning.FRAGILITY_EXAMPLES)
         with self._runtime.open(path) as session:
             return session.run(inputs.split(self._evaluator.targets.batch))[0]
+
+    def _scored_outputs(self, trial: Trial) -> Tensor:
+        """Return the same for a trial, without running its file again."""
+        return self._task.validation_outputs(self._evaluator.candidate(trial), tuning.FRAGILITY_EXAMPLES)
 
     def _add(self, path: Path, precision: str, ms: float, detail: str | None) -> Trial:
         """Move a file into the store, and return its trial. An earlier call may have made the very same file."""
@@ -147,7 +170,7 @@ def fragile_layers(layers: Sequence[str], ranges: int, error_with: Callable[[set
     ranges = min(len(layers), ranges)
     if ranges < 2:
         return set()
-    runs = [{layers[index] for index in run} for run in np.array_split(np.arange(len(layers)), ranges)]
+    runs = [set(run.tolist()) for run in np.array_split(np.array(layers), ranges)]
     errors = [error_with(set(layers) - run) for run in runs]
     worst_first = sorted(range(ranges), key=lambda index: errors[index], reverse=True)
     unexplained = tuning.FRAGILE_ERROR_FRACTION * sum(errors)
@@ -160,7 +183,7 @@ def fragile_layers(layers: Sequence[str], ranges: int, error_with: Callable[[set
 
 
 def _require_temporary_space(size: int) -> None:
-    """A quantizer works through temporary files, and reports one that was cut short as a damaged graph."""
+    """Refuse a full temporary folder. A quantizer would report a file that was cut short there as a damaged graph."""
     folder = tempfile.gettempdir()
     if shutil.disk_usage(folder).free < size:
         raise OutOfResources(

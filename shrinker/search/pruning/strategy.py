@@ -35,7 +35,8 @@ from shrinker.tasks.drops import Drop
 
 DISTILLATION = "distillation"
 FURTHER_CUTS = "further cuts"
-"""In the store's `skipped`, the reason why the search cannot go on. Stores on disk hold these very sentences."""
+"""The key in the store's `skipped` that says why the search cannot go on."""
+# Stores on disk hold these very sentences.
 NO_TIME = "There was no time for it."
 NOTHING_TO_CUT = "No further cut saves anything."
 TOO_FEW_EXAMPLES = "The validation images are too few to show that a cut network keeps the limit."
@@ -51,6 +52,8 @@ class Checkpoints:
 
 
 class PruneAndDistill:
+    """The `Strategy` for networks whose architecture may change, and that can be trained."""
+
     checkpoint_name = CHECKPOINT
 
     def __init__(
@@ -74,6 +77,7 @@ class PruneAndDistill:
         self._goal = replace(evaluator.targets, minutes=0).key  # with more minutes, the same search goes on
 
     def run(self) -> None:
+        """Quantize the original, and then run rounds for as long as one is planned."""
         progress = self._evaluator.progress
         self._store.skipped.pop(FURTHER_CUTS, None)
         self._quantize_original()
@@ -89,6 +93,7 @@ class PruneAndDistill:
         progress.is_finished = True
 
     def write_checkpoint(self, trial: Trial, outputs: Outputs) -> nn.Module:
+        """Write the trial's float network for the user, and return a copy of it."""
         network = copy.deepcopy(self._network(trial))
         known_files = [self._store.network_file(other.network) for other in self._store.trials if other.network]
         outputs.adopt(CHECKPOINT, partial(holds_weights_of, self._original, known_files))
@@ -97,6 +102,7 @@ class PruneAndDistill:
         return network
 
     def advice(self, best: Result, rival: Result | None) -> list[str]:
+        """Say what would get further, by the reason why the search ended."""
         targets = self._evaluator.targets
         reason = self._store.skipped.get(FURTHER_CUTS, NO_TIME)
         tips = []
@@ -121,10 +127,14 @@ class PruneAndDistill:
         original = self._store.original
         exported = self._store.file(original).read_bytes()
         template = Trial(number=0, precision=original.precision)
-        quantizer = Quantizer(self._evaluator, self._task, self._runtime, exported, template, self._budget.now())
-        quantizer.add_trials(self._pace.after(tuning.FIRST_QUANTIZATION_BUDGET_FRACTION))
+        # Its first use runs the speed test, which is no part of what a trial takes.
+        deadline = self._pace.after(tuning.FIRST_QUANTIZATION_BUDGET_FRACTION)
+        started = self._budget.now()
+        Quantizer(self._evaluator, self._task, self._runtime, exported, template, started).add_trials(deadline)
+        self._evaluator.save()
 
     def _next_plan(self) -> Plan | None:
+        """Return the next round, or None if the search ends. If it is cut short, the store records why."""
         evaluator = self._evaluator
         if FURTHER_CUTS in self._store.skipped or evaluator.progress.rounds >= self._settings.most_rounds:
             return None
@@ -144,21 +154,22 @@ class PruneAndDistill:
         return plan
 
     def _next_plan_after_timing(self) -> Plan | None:
-        """A target that was only just met may be missed in the longer timing."""
+        """Time all trials again, and plan from that. A target that was only just met may now be missed."""
         self._budget.show_activity("timing every candidate")
         self._evaluator.time_all_again()
         return self._next_plan()
 
     def _run_round(self, plan: Plan) -> None:
+        """Cut the plan's network if it says so, distil it, and add its files as trials."""
         started = self._budget.now()
         parent = plan.parent.trial
-        model = self._network(parent)
         if plan.depth:
-            smaller = self._prune(model, plan.parent, plan.depth, tuning.PRUNING_ROUND_FRACTION * plan.seconds)
-            if smaller is None:
-                self._store.skipped[FURTHER_CUTS] = NOTHING_TO_CUT
-                return
-            model = smaller
+            model = self._prune(plan.parent, plan.depth, tuning.PRUNING_ROUND_FRACTION * plan.seconds)
+        else:
+            model = self._network(parent)
+        if model is None:
+            self._store.skipped[FURTHER_CUTS] = NOTHING_TO_CUT
+            return
         self._budget.show_activity("distilling")
         deadline = self._pace.deadline
         planned_end = min(deadline, started + plan.seconds) - self._pace.evaluation_seconds
@@ -177,13 +188,14 @@ class PruneAndDistill:
             training_seconds=[*earlier_trainings, training.seconds],
         )
         self._checkpoints.save(training.model, self._store.network_file(template.network), {})
-        del model, training
+        del model, training  # or they would be in memory during the export
         self._add_trials(template)
 
-    def _prune(self, model: nn.Module, parent: Result, depth: Depth, seconds: float) -> nn.Module | None:
-        """Return a cut copy of `model`, or None if no cut saves anything."""
+    def _prune(self, parent: Result, depth: Depth, seconds: float) -> nn.Module | None:
+        """Return a cut copy of the parent's network, or None if no cut saves anything."""
         self._budget.show_activity("ranking cuts")
         release_freed_memory()
+        model = self._network(parent.trial)
         calls = calls_of(model, self._task.signature.input_shape)
         cost = layer_cost(parent, calls, partial(self._runtime.layer_latency, precision=parent.trial.precision))
         pruner = Pruner(cost, self._task.distance, self._runtime.channel_multiple, self._passes, self._budget.now)
@@ -195,7 +207,7 @@ class PruneAndDistill:
         return None if smaller is model else smaller
 
     def _add_trials(self, template: Trial) -> None:
-        """Export what the checkpoint holds, so that the user's checkpoint and file are the same network."""
+        """Export and evaluate a network. It is loaded from its checkpoint, so that the two surely agree."""
         self._budget.show_activity("evaluating the exported file")
         release_freed_memory()
         started = self._budget.now()
@@ -204,6 +216,7 @@ class PruneAndDistill:
         Quantizer(self._evaluator, self._task, self._runtime, exported, template, started).add_trials(deadline)
 
     def _network(self, trial: Trial) -> nn.Module:
+        """Return the float network that the trial was exported from."""
         return self._checkpoints.load(self._store.network_file(trial.network)) if trial.network else self._original
 
     def _steps(self, model: nn.Module, examples_seen: int) -> list[dict[str, str]]:
@@ -213,8 +226,10 @@ class PruneAndDistill:
         return [{"technique": technique, "detail": detail} for technique, detail in details.items() if detail]
 
     def _note_passes(self, pruner: Pruner) -> None:
+        """Record which passes work on this network, and why the others do not."""
         self._store.mark_used(*pruner.applicable)
-        for name in (technique.name for technique in self._passes):
+        for technique in self._passes:
+            name = technique.name
             if name in pruner.failures:
                 self._store.skipped[name] = f"It fails on this network ({pruner.failures[name]})."
             elif name in pruner.examined:
@@ -240,12 +255,13 @@ class PruneAndDistill:
 
     @cached_property
     def _sample_batches(self) -> list[Tensor]:
+        """The training inputs on which cuts are tried and fitted."""
         size = self._pace.probe_batch(len(weighted_layers(self._original)), self._settings.largest_probe_batch)
         return list(self._task.sample(tuning.SAMPLE_BATCHES * size).split(size))
 
     @cached_property
     def _teacher(self) -> Teacher:
-        """On a CPU, the fastest accurate file of the original teaches. A GPU runs the original faster still."""
+        """The original as a teacher. On a CPU that is its fastest accurate file, and on a GPU the network itself."""
         targets_of: Callable[[Tensor], Tensor]
         if default_device().type == "cpu":
             accurate = [result for result in self._evaluator.results() if result.accepted and result.trial.is_plain]

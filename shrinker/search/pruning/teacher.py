@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from shrinker import tuning
 from shrinker.core.allocator import release_freed_memory
-from shrinker.core.devices import wait_for_gpu
+from shrinker.core.devices import device_of, wait_for_gpu
 from shrinker.core.settings import SearchSettings
 from shrinker.passes.distillation import TrainingSet, schedule_for, train_student
 from shrinker.tasks.base import TrainableTask
 
-_SHORTEST_TIME = 1e-9
+_SHORTEST_TIME = 1e-9  # it is divided by, and a coarse clock can measure zero
 
 
 class OutOfTime(Exception):
@@ -21,6 +21,8 @@ class OutOfTime(Exception):
 
 
 class Training(NamedTuple):
+    """A trained network, and what its training took."""
+
     model: nn.Module
     examples_seen: int
     seconds: float
@@ -41,6 +43,7 @@ class Teacher:
     def distill(self, model: nn.Module, was_cut: bool, planned_end: float, latest_end: float) -> Training:
         """Train a copy of `model` until about `planned_end`. Raise `OutOfTime` if `latest_end` passes."""
         clock = self.settings.clock
+        release_freed_memory()
         student_seconds = self._training_seconds_per_example(model, was_cut)
         most_examples = self.settings.most_epochs * self.task.training_size
         seconds = planned_end - clock()
@@ -51,7 +54,8 @@ class Teacher:
             most_examples,
         )
         examples = self._add_examples(max(self.batch_size, int(new_examples)))
-        count = int(max(self.batch_size, min(most_examples, (planned_end - clock()) / student_seconds)))
+        affordable = (planned_end - clock()) / student_seconds
+        count = int(max(self.batch_size, min(most_examples, affordable)))
         examples = examples.tail(count)
 
         def give_up_if_late() -> None:
@@ -66,12 +70,14 @@ class Teacher:
         return Training(trained, schedule.steps * schedule.batch_size, clock() - started)
 
     def _training_seconds_per_example(self, model: nn.Module, was_cut: bool) -> float:
-        """Time a few steps. The first is not counted, since it also allocates memory."""
-        examples = (self._examples or self._add_examples(2 * self.batch_size)).tail(self.batch_size)
+        """Return what training on one example takes. The first of the timed steps is left out: it allocates memory."""
+        known_examples = self._examples or self._add_examples(2 * self.batch_size)  # this times the teacher too
+        examples = known_examples.tail(self.batch_size)
         step_ends = []
 
         def note_time() -> None:
-            wait_for_gpu()
+            if device_of(model).type != "cpu":
+                wait_for_gpu()
             step_ends.append(self.settings.clock())
 
         schedule = schedule_for(model, tuning.SPEED_TEST_STEPS * self.batch_size, self.batch_size, was_cut)

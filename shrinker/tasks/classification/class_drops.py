@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shrinker.loading.images.class_balance import in_turns, rare_classes
 from shrinker.loading.images.splits import ImageData, Split
-from shrinker.tasks.drops import Drop
+from shrinker.tasks.drops import SIGNIFICANCE, Drop
 
 CLASS_FACTOR = 5
 """A class may lose this many times the points that the mean may."""
@@ -17,17 +17,17 @@ _ENOUGH_FOR_A_CLASS = 30
 
 def drops_by_class(original: Tensor, candidate: Tensor, labels: Tensor) -> dict[int, Drop]:
     """Return each class's drop. All three tensors hold class numbers, as views x images."""
-    members = {label: labels[0] == label for label in labels[0].unique().tolist()}
-    return {
-        label: Drop.between(original[:, chosen], candidate[:, chosen], labels[:, chosen])
-        for label, chosen in members.items()
-    }
+    drops = {}
+    for label in labels[0].unique().tolist():
+        members = labels[0] == label
+        drops[label] = Drop.between(original[:, members], candidate[:, members], labels[:, members])
+    return drops
 
 
 def largest_certain_drop(drops: dict[int, Drop]) -> float:
     """Return the largest loss of any class that luck does not explain, at 95% for all classes at once."""
-    errors = NormalDist().inv_cdf(1 - 0.05 / len(drops))
-    return max(drop.points - errors * drop.standard_error for drop in drops.values())
+    z_score = NormalDist().inv_cdf(1 - SIGNIFICANCE / len(drops))
+    return max(drop.points - z_score * drop.standard_error for drop in drops.values())
 
 
 def rare_splits(data: ImageData) -> dict[str, Split]:
@@ -40,6 +40,7 @@ def rare_splits(data: ImageData) -> dict[str, Split]:
 
 
 def _of_classes(split: Split, classes: Tensor) -> Split:
+    """Return a balanced sample of the images of these classes."""
     chosen = torch.isin(split.labels, classes).nonzero().flatten()
     chosen = chosen[in_turns(split.labels[chosen])[:_MOST_RARE_IMAGES]]
     return Split(split.images[chosen], split.labels[chosen])

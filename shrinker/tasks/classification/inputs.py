@@ -36,7 +36,7 @@ def images_from_loaders(
     first = list(islice(train, 1))
     if isinstance(train, Iterator):  # it can be read only once, so its first batch is put back
         train = chain(first, train)
-    if first and _is_batch(first[0]) and (isinstance(first[0], Tensor) or len(first[0]) == 1):
+    if first and _is_unlabelled_batch(first[0]):
         return from_unlabelled_loaders([train, *(loader for loader in others if loader is not None)], mean, std)
     return read_loaders(train, *others, classes=classes, mean=mean, std=std)
 
@@ -61,6 +61,7 @@ def checked_original(start: StartingPoint, classes: Sequence[str] | None) -> tup
 
 
 def _checked_without_labels(start: StartingPoint, classes: Sequence[str] | None) -> StartingPoint:
+    """Refuse a guessed normalisation, and outputs that are not class scores. Give the outputs the user's names."""
     if start.guesses_normalization:
         raise CourseError(
             "Without labels, nothing would show that the images are normalised as the network expects.\n"
@@ -79,6 +80,11 @@ def _checked_without_labels(start: StartingPoint, classes: Sequence[str] | None)
     return start
 
 
+def _is_unlabelled_batch(item: Any) -> bool:
+    return _is_batch(item) and (isinstance(item, Tensor) or len(item) == 1)
+
+
 def _is_batch(item: object) -> bool:
+    """Return whether `item` is a tensor, or a sequence that starts with one."""
     first = item[0] if isinstance(item, tuple | list) and item else item
     return isinstance(first, Tensor)

@@ -3,7 +3,6 @@
 The student matches the features before the last layer too, which tell it far more about an image than a few logits.
 """
 
-from collections.abc import Iterator
 from contextlib import ExitStack
 
 import torch
@@ -17,6 +16,9 @@ from shrinker.passes.distillation import Student
 from shrinker.tasks.classification.views import LABEL_COLUMNS, NO_LABEL, TrainingViews
 
 _TINY = 1e-6
+_PROBABILITY_SUM_TOLERANCE = 0.05
+_LEAST_VARIANCE_FRACTION = 1e-9  # of the mean variance
+_LEAST_VARIANCE = 1e-30
 
 
 def kl_divergence(logits: Tensor, reference: Tensor, temperature: float = 1) -> Tensor:
@@ -26,10 +28,11 @@ def kl_divergence(logits: Tensor, reference: Tensor, temperature: float = 1) -> 
     return temperature**2 * (log_reference.exp() * (log_reference - log_probabilities)).sum(dim=-1).mean()
 
 
-def teacher_outputs(model: nn.Module, images: Tensor) -> Tensor:
+def logits_with_features(model: nn.Module, images: Tensor) -> Tensor:
     """Return each image's logits and then its features, on the CPU."""
     with evaluating(model), autocast(model):
-        return torch.cat(_logits_and_features(model, channels_last(images, model)), dim=1).cpu()
+        logits, features = _forward(model, channels_last(images, model))
+    return torch.cat([logits, features], dim=1).cpu()
 
 
 def pooled(features: Tensor, logits: Tensor) -> Tensor:
@@ -47,9 +50,10 @@ def output_variances(outputs: Tensor) -> Tensor:
     Probabilities get one scale for all, because that of a class that never occurs hardly varies.
     """
     variances = outputs.var(dim=0, correction=0)
-    are_probabilities = outputs.min() >= 0 and torch.allclose(outputs.sum(dim=1), torch.ones(()), atol=0.05)
-    floor = variances.mean() * (1 if are_probabilities else 1e-9)
-    return variances.clamp(min=float(floor) + 1e-30)
+    add_up_to_one = torch.allclose(outputs.sum(dim=1), torch.ones(()), atol=_PROBABILITY_SUM_TOLERANCE)
+    are_probabilities = add_up_to_one and outputs.min() >= 0
+    floor = variances.mean() * (1 if are_probabilities else _LEAST_VARIANCE_FRACTION)
+    return variances.clamp(min=float(floor) + _LEAST_VARIANCE)
 
 
 class ClassifierStudent(Student):
@@ -73,7 +77,8 @@ class ClassifierStudent(Student):
         self.to(device_of(model))
 
     def forward(self, images: Tensor, targets: Tensor) -> Tensor:
-        logits, features = _logits_and_features(self.model, images)
+        """Return the loss on a batch of `TrainingViews`."""
+        logits, features = _forward(self.model, images)
         teacher_logits = targets[:, : self.classes]
         with torch.autocast(images.device.type, enabled=False):
             feature_loss = (self.projection(features) - self._components(targets)).square().sum(dim=1).mean()
@@ -84,13 +89,15 @@ class ClassifierStudent(Student):
         return loss + tuning.OUTPUT_LOSS_WEIGHT * ((logits - teacher_logits).square() / self.variances).mean()
 
     def _components(self, targets: Tensor) -> Tensor:
+        """Return the principal components of the teacher's features."""
         return (targets[:, self.classes : -LABEL_COLUMNS] - self.centre) @ self.basis
 
     def _best_projection(self, views: TrainingViews) -> nn.Linear:
         """Return the map by ridge regression, so that it does not pull the network off course in the first steps."""
         count = max(tuning.TRAINING_BATCH, int(tuning.FITTING_VIEWS_FRACTION * len(views)))
         sample = views.tail(min(tuning.MOST_FITTING_VIEWS, count))
-        outputs = torch.cat([teacher_outputs(self.model, images) for images in _batches_of(sample)])
+        batches = sample.image_batches(tuning.TRAINING_BATCH)
+        outputs = torch.cat([logits_with_features(self.model, images) for images in batches])
         features = outputs[:, self.classes :]
         wanted = self._components(sample.targets)
         centred = features - features.mean(dim=0)
@@ -116,12 +123,7 @@ def label_loss(logits: Tensor, teacher_logits: Tensor, label_columns: Tensor) ->
     return -(weights * logits.log_softmax(dim=1).gather(1, positions)).sum(dim=1).mean()
 
 
-def _batches_of(views: TrainingViews) -> Iterator[Tensor]:
-    for indices in torch.arange(len(views)).split(tuning.TRAINING_BATCH):
-        yield views.batch(indices)[0]
-
-
-def _logits_and_features(model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
+def _forward(model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
     """Return the logits, and the pooled input of the last layer that ran."""
     last_input = None
 

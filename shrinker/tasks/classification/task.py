@@ -19,9 +19,9 @@ from shrinker.tasks.classification import class_drops
 from shrinker.tasks.classification.student import (
     ClassifierStudent,
     kl_divergence,
+    logits_with_features,
     output_variances,
     pooled,
-    teacher_outputs,
 )
 from shrinker.tasks.classification.try_page import try_page_html
 from shrinker.tasks.classification.usage import usage_lines
@@ -33,11 +33,14 @@ File = Candidate[NetworkSession]
 
 _IMAGES_IN_FLOAT = 128  # at a time, since floats take four times the memory
 _TEACHER_BATCH = 4
-_INFINITE_ERROR = 1e6
+_INFINITE_ERROR = 1e6  # stands for NaN and infinity
 
 
 class ClassificationTask:
-    """Without labels, the original's predictions take their place. `notes` are about the original."""
+    """The `TrainableTask` of an image classifier. `tasks/base.py` says what each method does.
+
+    Without labels, the original's predictions take their place. `notes` are for the user, about the original.
+    """
 
     def __init__(
         self, data: ImageData, has_labels: bool, framing: Framing, flip: bool, batch: int, notes: Sequence[str] = ()
@@ -77,19 +80,21 @@ class ClassificationTask:
     def limit_scoring(
         self, original: File, example_seconds: float, seconds: float, sizes: dict[str, int], may_grow: bool
     ) -> None:
-        """A large network leaves time for only some images. The validation images come first."""
+        """Choose the numbers of scored images and views. If time is short, the validation images come first."""
         if may_grow or not sizes:
             affordable = int(tuning.IMAGE_SCORING_BUDGET_FRACTION * seconds / example_seconds)
             validation = max(tuning.FEWEST_SCORED_IMAGES, int(tuning.VALIDATION_FRACTION * affordable))
             validation = min(len(self._whole_data.validation), validation)
             test = min(len(self._whole_data.test), max(tuning.FEWEST_SCORED_IMAGES, affordable - validation))
-            views = count_scoring_views(validation, min(int(tuning.VIEWS_FRACTION * affordable), affordable - test))
+            affordable_views = min(int(tuning.VIEWS_FRACTION * affordable), affordable - test)
+            views = count_scoring_views(validation, affordable_views)
             for name, size in {"validation": validation, "test": test, "views": views}.items():
                 sizes[name] = max(size, sizes.get(name, 0))
         self.data = self._whole_data.subset(None, sizes["validation"], sizes["test"])
         self.views = sizes["views"]
 
     def evaluate(self, candidate: File, original: File, split: str) -> Scores:
+        """Score the candidate's accuracy, and work out its conditions on single classes and on its outputs."""
         reference = self._logits(original, split)
         logits = self._logits(candidate, split)
         before = reference.argmax(dim=-1)
@@ -109,6 +114,7 @@ class ClassificationTask:
         return Scores(_percent(is_right), Drop.between(before, after, labels), divergence, limits, by_class)
 
     def report_fields(self, original: File, chosen: File, test_scores: tuple[Scores, Scores]) -> dict[str, Any]:
+        """Return the accuracy by class, the amounts of data, and the lines that use the file."""
         before, after = test_scores
         by_class = [
             {
@@ -130,6 +136,7 @@ class ClassificationTask:
         }
 
     def extra_files(self) -> dict[str, bytes]:
+        """Return the page on which the user can try both files in a browser."""
         files = {"Original": ORIGINAL, "Compressed": MODEL}
         return {TRY_PAGE: try_page_html(files, self.data.classes, self.data.image_shape, self._framing).encode()}
 
@@ -139,12 +146,15 @@ class ClassificationTask:
     def validation_sample(self, count: int) -> Tensor:
         return self.data.validation.images[:count] / 255
 
+    def validation_outputs(self, candidate: File, count: int) -> Tensor:
+        return self._logits_of_view(candidate, VALIDATION, view=0)[:count]
+
     @staticmethod
     def distance(outputs: Tensor, reference: Tensor) -> Tensor:
         return kl_divergence(outputs, reference, tuning.TEMPERATURE)
 
     def targets_of(self, model: nn.Module, inputs: Tensor) -> Tensor:
-        return teacher_outputs(model, inputs)
+        return logits_with_features(model, inputs)
 
     def targets_of_file(self, session: NetworkSession, inputs: Tensor) -> Tensor:
         outputs = session.run(inputs.split(_TEACHER_BATCH))
@@ -166,10 +176,13 @@ class ClassificationTask:
         return self._rare_splits[name] if name in self._rare_splits else getattr(self.data, name)
 
     def _rare_drop(self, candidate: File, original: File, usual_drop: float) -> float:
-        return max(
-            class_drops.rare_drop(self._logits(original, name), self._logits(candidate, name), split.labels, usual_drop)
-            for name, split in self._rare_splits.items()
-        )
+        """Return the rare classes' drop, on the split where it is largest."""
+        drops = []
+        for name, split in self._rare_splits.items():
+            reference = self._logits(original, name)
+            logits = self._logits(candidate, name)
+            drops.append(class_drops.rare_drop(reference, logits, split.labels, usual_drop))
+        return max(drops)
 
     def _logits(self, candidate: File, split: str) -> Tensor:
         """Return the logits as views x images x classes. The test images have one view."""
@@ -179,7 +192,7 @@ class ClassificationTask:
         return torch.stack([self._logits_of_view(candidate, split, view) for view in range(views)])
 
     def _logits_of_view(self, candidate: File, split: str, view: int) -> Tensor:
-        """Return the logits from their file. A call with a shorter budget may have stored those of fewer images."""
+        """Return the logits, and keep them in a file. A call with a shorter budget may have kept only the first."""
         images = self._split(split).images
         batch = self._batch if candidate.depends_on_batch else tuning.SCORING_BATCH
         path = candidate.folder / f"{candidate.number}.{split}{view}.batch{batch}.logits"
@@ -188,7 +201,8 @@ class ClassificationTask:
             parts = [logits]
             with candidate.open() as session:
                 for part in images[len(logits) :].split(batch * max(1, _IMAGES_IN_FLOAT // batch)):
-                    parts.append(session.run((scoring_view(part, view) / 255).split(batch))[0])
+                    inputs = scoring_view(part, view) / 255
+                    parts.append(session.run(inputs.split(batch))[0])
             logits = torch.cat(parts)
             write_tensors(path, {"logits": logits}, "logits", 1, {})
         return logits[: len(images)]
@@ -202,4 +216,5 @@ def _output_error(outputs: Tensor, reference: Tensor, validation_reference: Tens
     """Return the outputs' squared difference from the original's, in percent of their variance over the images."""
     squared_errors = (outputs - reference).flatten(0, 1).square().mean(dim=0)
     variances = output_variances(validation_reference.flatten(0, 1))
-    return 100 * float((squared_errors / variances).mean().nan_to_num(_INFINITE_ERROR, _INFINITE_ERROR))
+    relative_error = (squared_errors / variances).mean()
+    return 100 * float(relative_error.nan_to_num(_INFINITE_ERROR, _INFINITE_ERROR))

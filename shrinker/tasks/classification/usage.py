@@ -10,7 +10,7 @@ def usage_lines(image_shape: Sequence[int], framing: Framing) -> str:
 
     The names of the classes come from the ONNX file, so no text of the user's is in the program.
     """
-    height, width = int(image_shape[1]), int(image_shape[2])
+    _, height, width = map(int, image_shape)
     lines = [
         "import json, numpy, onnxruntime" + (f", {framing.processor.library}" if framing.processor else ""),
         "from PIL import Image, ImageOps",
@@ -45,10 +45,10 @@ def _resizing(framing: Framing, height: int, width: int) -> str:
     method = f"Image.Resampling.{framing.method.name}"
     lines = []
     if framing.squeezed:
-        squeezed_size = (round(width / framing.share), round(height / framing.share))
+        squeezed_size = (round(width / framing.fraction), round(height / framing.fraction))
         lines.append(f"photo = photo.resize({squeezed_size}, {method})")
-    if framing.share < 1:
-        lines.append(f"photo = ImageOps.fit(photo, {(width, height)}, {method}, bleed={(1 - framing.share) / 2})")
+    if framing.fraction < 1:
+        lines.append(f"photo = ImageOps.fit(photo, {(width, height)}, {method}, bleed={(1 - framing.fraction) / 2})")
     elif not framing.squeezed:
         lines.append(f"photo = ImageOps.fit(photo, {(width, height)}, {method})")
     lines.append("pixels = numpy.asarray(photo).transpose(2, 0, 1)")

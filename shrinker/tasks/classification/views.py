@@ -4,7 +4,7 @@ The teacher sees each training view once, and its outputs are kept, so a large t
 student sees the very same view (Beyer et al., 2022). Rare classes are shown more often.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -69,13 +69,21 @@ class TrainingViews:
         return type(self)(self.images.to(device), *(column.to(device) for column in self._columns()))
 
     def followed_by(self, other: Self) -> Self:
+        """Return these views and then the other's, which must be of the same images."""
         pairs = zip(self._columns(), other._columns(), strict=True)
         return type(self)(self.images, *(torch.cat(pair) for pair in pairs))
 
     def batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the images of these views, in [0, 1], and their targets."""
         first = _cropped(self.images[self.sources[indices, 0]], self.frames[indices, 0])
         second = _cropped(self.images[self.sources[indices, 1]], self.frames[indices, 1])
         return first.lerp_(second, self.blend[indices].view(-1, 1, 1, 1)), self.targets[indices]
+
+    def image_batches(self, batch_size: int) -> Iterator[Tensor]:
+        """Yield the images of all views, in order."""
+        for indices in torch.arange(len(self)).split(batch_size):
+            images, _ = self.batch(indices)
+            yield images
 
     def _columns(self) -> tuple[Tensor, ...]:
         return self.sources, self.frames, self.blend, self.targets
@@ -102,12 +110,13 @@ def draw_views(
     blend[is_unchanged] = 0
     sources = torch.stack([first_images, second_images], dim=1)
     views = TrainingViews(split.images, sources, frames, blend, torch.empty(count, 0))
-    outputs = [targets_of(views.batch(indices)[0]) for indices in torch.arange(count).split(_TEACHER_BATCH)]
+    outputs = [targets_of(images) for images in views.image_batches(_TEACHER_BATCH)]
     labels = split.labels[sources] if has_labels else torch.full_like(sources, NO_LABEL)
     return replace(views, targets=torch.cat([torch.cat(outputs), labels, blend[:, None]], dim=1))
 
 
 def _random_frames(count: int, side: int, flip: bool) -> Tensor:
+    """Return random `TrainingViews.frames` for images whose shorter side is `side`."""
     most_zoom = tuning.MOST_ZOOM if side >= tuning.SMALL_IMAGE_SIDE else 0  # it would make a small image jagged
     stretch = 1 - most_zoom * (torch.rand(count, 2, 1) - tuning.MOST_ASPECT_CHANGE * torch.rand(count, 2, 2))
     if flip:
@@ -125,6 +134,6 @@ def _cropped(images: Tensor, frames: Tensor) -> Tensor:
         stretch = frames[:, 2 + axis, None]
         centred = torch.arange(side, device=images.device) - last / 2
         positions = (centred * stretch + shift * side + last / 2).round().abs()
-        positions = (last - (last - positions).abs()).long()
+        positions = (last - (last - positions).abs()).long()  # (images, side)
         images = torch.stack([image.index_select(1 + axis, own) for image, own in zip(images, positions, strict=True)])
     return images.contiguous(memory_format=torch.channels_last) / 255

@@ -17,10 +17,12 @@ ONE_CLASS = "the loss in one class"
 RARE_CLASSES = "the loss in the rare classes"
 OUTPUTS = "the error of its outputs"
 
-_WORTH_MENTIONING = 1.5  # times the images that there are
+_WORTH_MENTIONING = 1.5  # the report says how many images would do only if that is so many times more
 
 
 class ClassificationWording:
+    """The `Wording` for accuracy, or without labels for agreement with the original."""
+
     metric_unit = "(%)"
     advice_after_test_failure = (
         "The file was chosen on the validation images, where it kept the limit. For a safer one, ask again with "
@@ -86,7 +88,8 @@ class ClassificationWording:
         # The interval's width falls with the square root of the number of images.
         needed = drop.examples * ((highest_drop - drop.points) / room) ** 2 if room > 0 else 0
         if needed > _WORTH_MENTIONING * drop.examples:
-            return f"{doubt}: that would take about {float(f'{needed:.1g}'):,.0f}."
+            rounded = float(f"{needed:.1g}")  # to one digit
+            return f"{doubt}: that would take about {rounded:,.0f}."
         return f"{doubt}."
 
     def doubt(self, original: Scores) -> str | None:
@@ -109,6 +112,7 @@ class ClassificationWording:
         ]
 
     def _worst_class(self, original: Scores, chosen: Scores) -> str:
+        """Return a sentence on the class with the largest drop."""
         label = max(chosen.by_class, key=lambda label: chosen.by_class[label].drop.points)
         value, drop = chosen.by_class[label]
         if drop.points <= 0:
