@@ -1,6 +1,10 @@
-"""A runtime and a clock under which no test of a search depends on the speed of the machine."""
+"""Runtimes and a clock under which no test of a search depends on the speed of the machine."""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import onnx
+import torch
 
 from shrinker import api
 from shrinker.runtimes.onnx.runtime import OnnxRuntime
@@ -27,6 +31,29 @@ class FakeRuntime(OnnxRuntime):
 def use_fake_runtime(patch, runtime=FakeRuntime):
     """For tests that go through `course_utils.shrink` or the command line, which take no runtime."""
     patch.setattr(api, "OnnxRuntime", runtime)
+
+
+class LookupRuntime:
+    """Has no files. By a file's name, it looks up its latency, and its logits for images that hold a row's number."""
+
+    suffix = ".onnx"
+    latency_unit = "ms"
+    packages = ()
+    takes_turns = True
+
+    def __init__(self, latencies, logits):
+        self.latencies = latencies
+        self.logits = logits
+
+    def benchmark(self, paths, seconds):
+        return [self.latencies[path.stem] for path in paths]
+
+    def open(self, path):
+        def run(batches):
+            rows = (255 * torch.cat(list(batches))).round().long().flatten()
+            return [self.logits[path.stem][rows]]
+
+        return nullcontext(SimpleNamespace(run=run))
 
 
 class FakeClock:

@@ -70,7 +70,8 @@ def test_a_finished_run_is_found_and_nothing_is_made_again(stored, capsys):
 
 def test_a_finished_image_search_gives_the_same_result_without_searching(stored, monkeypatch):
     home, folder = stored("images_finished")
-    before, files = read_json(folder / "report.json"), contents(folder, "model.onnx")
+    before = read_json(folder / "report.json")
+    files = contents(folder, "model.onnx")
     monkeypatch.setattr(FakeRuntime, "build", lambda *_: pytest.fail("a file was built"))
     result = shrink_images(home)
     assert result.folder == folder and result.met and contents(folder, "model.onnx") == files
@@ -109,22 +110,44 @@ def test_a_stored_folder_is_not_reused_after_the_models_code_has_changed(name, c
 
 def test_a_full_disk_that_was_stored_as_the_models_fault_is_forgotten(stored):
     home, folder = stored("images_finished")
-    ledger = read_json(folder / "search.json")
-    ledger["candidates"], ledger["used"] = ledger["candidates"][:1], []
-    ledger["skipped"]["int8"] = "ONNX Runtime cannot quantize this graph (OSError: [Errno 28] No space left on device)."
-    (folder / "search.json").write_text(json.dumps(ledger))
+    search = read_json(folder / "search.json")
+    del search["candidates"][1:]
+    search["used"] = []
+    search["skipped"]["int8"] = "ONNX Runtime cannot quantize this graph (OSError: [Errno 28] No space left on device)."
+    (folder / "search.json").write_text(json.dumps(search))
     report = shrink_images(home).report
     assert "int8" not in report["skipped"] and report["candidates"][0]["steps"][0]["technique"] == "int8"
+
+
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_a_search_whose_best_trial_came_from_fastnas_goes_on_and_reports_it(is_finished, stored):
+    """Release 2 stored such a trial without any training, and with a step that no pass makes now."""
+    home, folder = stored("images_finished")
+    search = read_json(folder / "search.json")
+    step = {"technique": "FastNAS", "detail": "the first choice of channels", "lesson": "02_fastnas_pruning"}
+    best = search["candidates"][2]
+    best |= {"steps": [step, best["steps"][-1]], "images_seen": 0, "since_cut": []}
+    search["used"].append("FastNAS")
+    del search["skipped"]["FastNAS"]
+    for effort in search["efforts"].values():
+        effort |= {"rounds": 1, "is_finished": is_finished}
+    (folder / "search.json").write_text(json.dumps(search))
+    result = shrink_images(home)
+    assert result.folder == folder and result.met and result.report["chosen"]["steps"][0] == step
+    assert "02_fastnas_pruning" in (folder / "report.html").read_text(encoding="utf-8")
+    (progress,) = read_json(folder / "search.json")["progress"].values()
+    assert progress["is_finished"] and progress["rounds"] == (1 if is_finished else 2)
 
 
 @pytest.mark.parametrize("name", ["text_finished", "text_interrupted"])
 def test_a_language_models_search_keeps_its_candidates(name, stored):
     home, folder = stored(name)
-    before, checkpoint = read_json(folder / "search.json")["candidates"], contents(folder, "checkpoint/*")
+    before = read_json(folder / "search.json")["candidates"]
+    checkpoint = contents(folder, "checkpoint/*")
     result = shrink_text(home)
     after = read_json(folder / "search.json")["trials"]
     assert result.folder == folder and result.met and (folder / "model.gguf").stat().st_size <= 33_000
-    assert [each["formats"] for each in after[: len(before)]] == [each["formats"] for each in before]
+    assert [trial["formats"] for trial in after[: len(before)]] == [trial["formats"] for trial in before]
     assert (len(after) == len(before)) == (name == "text_finished")
     assert checkpoint.items() <= contents(folder, "checkpoint/*").items()
 
@@ -136,6 +159,7 @@ def test_handed_in_notebooks_get_the_marks_that_they_got(tmp_path):
         return {row["notebook"]: {key: row[key] for key in row if key not in ("seconds", "notes")} for row in rows}
 
     assert main(["grade", str(STORED / "handed_in"), "--out", str(tmp_path / "grades.csv")]) == 0
-    then, now = marks(STORED / "grades.csv"), marks(tmp_path / "grades.csv")
+    then = marks(STORED / "grades.csv")
+    now = marks(tmp_path / "grades.csv")
     assert then.keys() == now.keys() and all(then[name].items() <= now[name].items() for name in then)
     assert float(now["a_channel_pruning.ipynb"]["points"]) == 70

@@ -1,5 +1,6 @@
-"""`shrink` from end to end. A file's latency is its multiplications here, so that no test depends on a clock."""
+"""`shrink` from end to end. A file's latency is its number of weights here, so that no test depends on a clock."""
 
+import errno
 import json
 import os
 import shutil
@@ -8,15 +9,15 @@ import sys
 
 import pytest
 import torch
-from course_utils.engine.shrinking import exporting, judging, rounds, search
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
 from course_kit.cli import main
 from course_utils import CourseError, OnnxModel, Recipe, load_checkpoint, measure, shrink, train
 from course_utils.data import load_data
+from shrinker.search.pruning.teacher import Teacher
 from tests import networks
-from tests.pretended_times import pretended_race
+from tests.fakes import FakeRuntime, use_fake_runtime
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name == "nt", reason="Windows allows no < in a folder's name")]
 NETWORK = f"{networks.__file__}:plain"
@@ -49,20 +50,23 @@ def folder(searched, tmp_path):
 
 
 def test_the_report_tells_the_truth_about_the_files(place, searched):
-    report, data = report_in(searched), load_data(place / "photos")
+    report = report_in(searched)
+    data = load_data(place / "photos")
     assert report["met"] and report["targets"]["max_drop"] == 5 and report["answer"].startswith("Done: model.onnx is")
     for name, file in {"original": "original.onnx", "chosen": "model.onnx"}.items():
         model = OnnxModel(searched / file)
         measured = model.bytes, measure.accuracy(model, data.validation), measure.accuracy(model, data.test)
         assert measured == tuple(report[name][key] for key in ("bytes", "validation_accuracy", "test_accuracy"))
-    safe, chosen = report["candidates"][0], report["chosen"]
+    safe = report["candidates"][0]
+    chosen = report["chosen"]
     assert [step["technique"] for step in safe["steps"]] == ["int8"] and chosen["latency_ms"] < 0.9 * safe["latency_ms"]
-    assert "test_accuracy" not in safe and "would take about" in report["skipped"]["FastNAS"]
-    assert "too few images to be sure" in report["certainty"] or chosen["drop_interval"][1] <= 5
+    assert "test_accuracy" not in safe
+    assert report["original"]["test_accuracy"] - chosen["test_accuracy"] <= 5
 
 
 def test_the_page_keeps_names_as_text_and_its_lines_use_the_file(place, folder):
-    page, usage = (folder / "report.html").read_text(encoding="utf-8"), report_in(folder)["usage"]
+    page = (folder / "report.html").read_text(encoding="utf-8")
+    usage = report_in(folder)["usage"]
     assert "$dark$ &amp; &lt;b&gt;" in page and "<b>" not in page and "06_distillation" in page
     Image.open(place / "photos" / "test" / "light" / "0.png").save(folder / "photo.jpg")
     assert subprocess.check_output([sys.executable, "-c", usage], cwd=folder, text=True).strip() == "light"
@@ -76,7 +80,7 @@ def test_the_checkpoint_can_be_trained_further(place, searched):
 
 
 def test_other_targets_and_the_same_ones_reuse_the_work(place, searched, folder, monkeypatch):
-    monkeypatch.delattr(search, "add_files")
+    monkeypatch.setattr(FakeRuntime, "build", lambda *_: pytest.fail("a file was built"))
     assert command(place, folder, "--max-drop", "5") == 0
     assert report_in(folder)["chosen"] == report_in(searched)["chosen"]
     assert command(place, folder, "--max-drop", "5", "--speedup", "2", "--size", "50kB") == 0
@@ -86,7 +90,8 @@ def test_other_targets_and_the_same_ones_reuse_the_work(place, searched, folder,
 
 def test_a_target_out_of_reach_gives_status_3_the_nearest_model_and_advice(place, folder, capsys):
     assert command(place, folder, "--max-drop", "0.01", "--speedup", "2.9") == 3
-    report, output = report_in(folder), capsys.readouterr().out
+    report = report_in(folder)
+    output = capsys.readouterr().out
     assert not report["met"] and report["chosen"]["number"] == 1
     assert (
         "Targets not met" in output and "With --max-drop" in output and "too few" in report["skipped"]["further cuts"]
@@ -96,29 +101,31 @@ def test_a_target_out_of_reach_gives_status_3_the_nearest_model_and_advice(place
 
 
 def test_an_interrupted_search_goes_on_with_what_it_had(place, tmp_path, monkeypatch):
-    def interrupted_once(*arguments, calls=[], **options):  # noqa: B006
-        calls.append(1)
+    def interrupted_once(*arguments):
+        calls.append(arguments)
         if len(calls) == 2:
             raise KeyboardInterrupt
-        return distilled(*arguments, **options)
+        return distill(*arguments)
 
-    distilled = rounds.distilled
-    monkeypatch.setattr(rounds, "distilled", interrupted_once)
+    calls = []
+    distill = Teacher.distill
+    monkeypatch.setattr(Teacher, "distill", interrupted_once)
     assert command(place, tmp_path, "--max-drop", "5") == 130
     kept = (tmp_path / "candidates" / "2.onnx").read_bytes()
-    (effort,) = json.loads((tmp_path / "search.json").read_bytes())["efforts"].values()
+    (progress,) = json.loads((tmp_path / "search.json").read_bytes())["progress"].values()
     assert command(place, tmp_path, "--max-drop", "5") == 0
     assert (tmp_path / "candidates" / "2.onnx").read_bytes() == kept
-    assert len(report_in(tmp_path)["candidates"]) == 3 and report_in(tmp_path)["seconds"] > effort["seconds"]
+    assert len(report_in(tmp_path)["candidates"]) == 3 and report_in(tmp_path)["seconds"] > progress["seconds"]
 
 
 def test_a_round_that_ruins_the_model_is_never_handed_over(place, tmp_path, monkeypatch):
-    def ruined(model, *_):
-        model.network[-1][-1].bias.data[0] = 1e3
-        return imitate(model, *_)
+    def ruined(*arguments):
+        training = distill(*arguments)
+        training.model.network[-1][-1].bias.data[0] = 1e3
+        return training
 
-    imitate = rounds.imitate
-    monkeypatch.setattr(rounds, "imitate", ruined)
+    distill = Teacher.distill
+    monkeypatch.setattr(Teacher, "distill", ruined)
     assert command(place, tmp_path, "--speedup", "3", "--max-drop", "5") == 3
     assert report_in(tmp_path)["chosen"]["number"] == 1 < len(report_in(tmp_path)["candidates"])
     assert any("--profile quick" in tip and "--minutes" not in tip for tip in report_in(tmp_path)["advice"])
@@ -133,20 +140,25 @@ def test_without_labels_the_limit_is_on_changed_answers(place, tmp_path):
 
 @pytest.mark.parametrize("labelled", [True, False])
 def test_a_live_network_and_loaders_that_normalise(place, labelled):
-    data, network = load_data(place / "photos"), live(place).train()
-    sets = [[each.images / 127.5 - 1, *[each.labels] * labelled] for each in (data.train, data.validation)]
-    result = shrink(network, [DataLoader(TensorDataset(*each), 16) for each in sets], normalize="half", size="50kB")
+    def loader_of(split):
+        images = split.images / 127.5 - 1
+        return DataLoader(TensorDataset(images, split.labels) if labelled else TensorDataset(images), 16)
+
+    data = load_data(place / "photos")
+    network = live(place).train()
+    result = shrink(network, [loader_of(data.train), loader_of(data.validation)], normalize="half", size="50kB")
     assert result.met and network.training and "Targets met" in repr(result)
     assert measure.accuracy(OnnxModel(result.folder / "model.onnx"), data.test) == 100
     assert torch.equal(result.model(data.test.images / 127.5 - 1).argmax(dim=1).cpu(), data.test.labels)
 
 
 def test_int8_is_not_used_where_it_is_slower(place, tmp_path, monkeypatch):
-    monkeypatch.setattr(judging.Judge, "_race", lambda *given: pretended_race(*given, int8_share=1.2))
+    monkeypatch.setattr(FakeRuntime, "int8_fraction", 1.2)
     assert command(place, tmp_path, "--max-drop", "5") == 0
     report = report_in(tmp_path)
     assert "in float" in report["skipped"]["int8"] and report["chosen"]["number"]
-    assert "int8" not in {step["technique"] for each in report["candidates"] for step in each["steps"]}
+    for candidate in report["candidates"]:
+        assert "int8" not in [step["technique"] for step in candidate["steps"]]
 
 
 def test_a_fragile_layer_is_left_in_float(place, tmp_path):
@@ -155,32 +167,43 @@ def test_a_fragile_layer_is_left_in_float(place, tmp_path):
     network[1][0].weight.data[:, 0] = 0
     network.insert(1, torch.nn.Sequential(*(networks.conv(48, 48) for _ in range(3))).eval())
     for layer in network[1]:
-        torch.nn.init.dirac_(layer[0].weight), layer[0].bias.data.zero_()
+        torch.nn.init.dirac_(layer[0].weight)
+        torch.nn.init.zeros_(layer[0].bias)
     network[1][0][0].weight.data[0] = 0
     report = shrink(network, place / "photos", normalize="half", max_drop=5, size="200kB", out=tmp_path).report
     assert report["met"] and not report["candidates"][0]["within_max_drop"]
     assert "left in float" in report["chosen"]["steps"][-1]["detail"]
 
 
-def test_fastnas_is_one_of_the_candidates(place, tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "_FASTNAS_SHARE", 1e9)
-    assert command(place, tmp_path, "--max-drop", "5") == 0
-    assert [step["technique"] for step in report_in(tmp_path)["candidates"][1]["steps"]] == ["FastNAS", "int8"]
-
-
 def test_a_target_that_the_last_timing_misses_is_pursued(place, tmp_path, monkeypatch):
-    shares = iter([0.4, 0.4])
-    monkeypatch.setattr(judging.Judge, "_race", lambda *given: pretended_race(*given, int8_share=next(shares, 0.45)))
+    class LuckyAtFirst(FakeRuntime):
+        """The original's int8 file is 2.5 times faster in its first timing, and 2.2 times from then on."""
+
+        def benchmark(self, paths, seconds):
+            latencies = super().benchmark(paths, seconds)
+            if len(paths) > 1:
+                self.int8_fraction = 0.45
+            return latencies
+
+    use_fake_runtime(monkeypatch, LuckyAtFirst)
     assert command(place, tmp_path, "--max-drop", "5", "--speedup", "2.4") == 0
     assert report_in(tmp_path)["chosen"]["number"] > 1
 
 
-def test_a_full_disk_is_not_blamed_on_a_lever(place, tmp_path, monkeypatch, capsys):
-    def full(*_, **__):
-        raise CourseError("No space left.") from OSError()
+def test_a_failing_disk_is_not_blamed_on_a_pass(place, tmp_path, monkeypatch, capsys):
+    def fail(*_):
+        raise CourseError("A file cannot be written.") from OSError(errno.EIO, "Input/output error")
 
-    monkeypatch.setattr(rounds, "imitate", full)
-    assert command(place, tmp_path, "--max-drop", "5") == 1 and "No space left" in capsys.readouterr().err
+    monkeypatch.setattr(Teacher, "distill", fail)
+    assert command(place, tmp_path, "--max-drop", "5") == 1 and "cannot be written" in capsys.readouterr().err
+
+
+def test_a_training_that_fails_ends_in_the_safe_result_and_its_reason(place, tmp_path, monkeypatch):
+    monkeypatch.setattr(Teacher, "distill", lambda *_: 1 / 0)
+    assert command(place, tmp_path, "--max-drop", "5") == 0
+    report = report_in(tmp_path)
+    assert report["chosen"]["number"] == 1
+    assert any("could not be trained or exported (ZeroDivisionError" in reason for reason in report["skipped"].values())
 
 
 def test_with_no_time_there_is_still_the_safe_result(place, tmp_path):
@@ -189,7 +212,13 @@ def test_with_no_time_there_is_still_the_safe_result(place, tmp_path):
 
 
 def test_a_graph_that_cannot_be_quantized_is_still_cut(place, tmp_path, monkeypatch):
-    monkeypatch.setattr(exporting, "quantized_file", lambda *_: 1 / 0)
+    class WithoutInt8(FakeRuntime):
+        def build(self, source, plan, path):
+            if plan.default == "int8":
+                raise ZeroDivisionError
+            super().build(source, plan, path)
+
+    use_fake_runtime(monkeypatch, WithoutInt8)
     assert command(place, tmp_path, "--max-drop", "5") == 0
     assert "ZeroDivisionError" in report_in(tmp_path)["skipped"]["int8"] and report_in(tmp_path)["chosen"]["number"]
 

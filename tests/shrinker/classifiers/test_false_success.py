@@ -7,22 +7,18 @@ import shutil
 
 import pytest
 import torch
-from course_utils.engine.shrinking import rounds
-from course_utils.engine.shrinking.answer import answer, missed
-from course_utils.engine.shrinking.judging import MEAN, ONE_CLASS, OUTPUTS, RARE_CLASSES, Judge
-from course_utils.engine.shrinking.ledger import Candidate, Ledger
 from PIL import Image
-from shrinker.passes.levers import _resampled, sample_batches
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 from torchvision import datasets, transforms
 
 from course_utils import CourseError, OnnxModel, load_checkpoint, save_checkpoint, shrink
-from course_utils.data import ImageData, Split, from_loaders, load_data
-from shrinker.core.targets import checked_targets
+from course_utils.data import from_loaders, load_data
 from shrinker.layers.normalize import Normalize
 from shrinker.layers.own import OwnNetwork
 from shrinker.loading.classifiers.drop_in import in_place_of
+from shrinker.passes.base import Cut
+from shrinker.passes.resolution import LowerResolution
 from shrinker.tasks.classification.usage import usage_lines
 from tests import networks
 
@@ -39,7 +35,8 @@ def trained(place):
 class Then(nn.Module):
     def __init__(self, network, function):
         super().__init__()
-        self.network, self.function = network, function
+        self.network = network
+        self.function = function
 
     def forward(self, images):
         return self.function(self.network(images))
@@ -98,83 +95,6 @@ def test_values_that_eight_bits_cannot_hold_are_refused():
         from_loaders([(torch.rand(40, 3, 16, 16) / 100, torch.arange(40) % 2)])
 
 
-def judge_of(tmp_path, labels, original, candidate, labelled=True):
-    """An evaluator whose two files give these logits. Each image holds its row's number."""
-    images = torch.arange(len(labels))
-    split = Split(images.view(-1, 1, 1, 1), labels)
-    data = ImageData("rows", tuple(f"class {n}" for n in range(original.shape[1])), split, split, split)
-    ledger = Ledger(tmp_path, [Candidate(0, 0, [], 100, False), Candidate(1, 0, [], 10, True)])
-    judge = Judge(ledger, data, checked_targets(None, None, None, None, 1, 1, 1), labelled)
-    judge.latencies.update({"0": 2, "1": 1})
-    judge._answers = lambda file, name, _: (original, candidate)[file.number][judge._split(name).images.flatten()]
-    return judge, ledger.candidates[1]
-
-
-def logits_for(answers, margin=8.0):
-    return margin * nn.functional.one_hot(answers).float()
-
-
-def test_a_rare_class_is_protected_although_the_mean_holds(tmp_path):
-    labels = torch.cat([torch.arange(1500) % 3, torch.full((15,), 3)])
-    answers = labels.clone()
-    answers[-4:] = 0
-    judge, candidate = judge_of(tmp_path, labels, logits_for(labels), logits_for(answers))
-    assert judge.drop(candidate).points < 0.3 and not judge.standing(candidate).accepted
-    assert judge.binding_limit(candidate) == (RARE_CLASSES, pytest.approx(100 * 4 / 15 / 5))
-    assert "'class 3': from 100% to 73%, on 15 test images" in answer(judge, judge.standing(candidate))
-
-
-def test_a_rare_class_whose_few_images_stay_right_by_luck_is_protected(tmp_path):
-    labels = torch.cat([torch.arange(300) % 3, torch.full((3,), 3)])
-    doubtful = logits_for(labels)
-    doubtful[-3:, 0] = 7.5
-    judge, candidate = judge_of(tmp_path, labels, logits_for(labels), doubtful)
-    assert judge.drop(candidate).points == 0 and not judge.standing(candidate).accepted
-
-
-def test_one_class_of_many_may_not_collapse_but_chance_rejects_nothing(tmp_path):
-    labels = torch.arange(2000) % 200
-    collapsed, scattered = labels.clone(), labels.clone()
-    collapsed[labels == 7], scattered[:10] = 8, 11
-    for answers, cause in ((collapsed, ONE_CLASS), (scattered, MEAN)):
-        judge, candidate = judge_of(tmp_path, labels, logits_for(labels), logits_for(answers))
-        assert judge.drop(candidate).points == 0.5 and judge.binding_limit(candidate)[0] == cause
-        assert judge.standing(candidate).accepted == (cause == MEAN)
-
-
-def test_rare_classes_are_in_calibration_and_distillation():
-    labels = torch.cat([torch.arange(990) % 3, torch.full((10,), 3)])
-    split = Split(labels.view(-1, 1, 1, 1).expand(-1, 3, 16, 16).byte(), labels)
-    calibration = torch.cat(sample_batches(split, 16))[:, 0, 0, 0] * 255
-    views = rounds.Tutor(lambda images: images.mean(dim=(2, 3)), split, True, 0, 32).prepare(400)
-    assert (calibration.round() == 3).float().mean() > 0.1 and (labels[views.sources] == 3).float().mean() > 0.1
-
-
-def test_no_flip_mirrors_no_view(shapes):
-    for flip in (True, False):
-        tutor = rounds.Tutor(lambda images: images.mean(dim=(2, 3)), shapes.train, True, 0, 32, flip)
-        assert bool((tutor.prepare(200).frames[..., 3] < 0).any()) == flip
-
-
-@pytest.mark.parametrize(("change", "is_accepted"), [(0.01, True), (0.5, False)])
-def test_without_labels_agreement_alone_accepts_nothing(change, is_accepted, tmp_path):
-    original = torch.randn(400, 2) * torch.tensor([30, 3])
-    moved = original + change * original.mean(dim=1, keepdim=True)  # which output is larger stays the same
-    judge, candidate = judge_of(tmp_path, torch.zeros(400, dtype=torch.long), original, moved, labelled=False)
-    assert judge.accuracy(candidate) == 100 and judge.binding_limit(candidate)[0] == OUTPUTS
-    assert judge.standing(candidate).accepted == is_accepted
-
-
-def test_a_test_loss_over_the_limit_is_the_first_thing_said(tmp_path):
-    labels = torch.arange(1000) % 2
-    answers = labels.clone()
-    answers[:12] = 1 - answers[:12]
-    judge, candidate = judge_of(tmp_path, labels, logits_for(labels), logits_for(answers))
-    best = judge.standing(candidate)
-    assert answer(judge, best).startswith("Limit not kept: the test loss of 1.20 points is over the limit of 1.")
-    assert list(missed(judge, best)) == ["max_drop"]
-
-
 def test_the_normalisation_is_measured_and_named(place, trained, tmp_path, capsys):
     shifted = nn.Sequential(Normalize([0.5] * 3, [0.5] * 3), trained)  # it wants pixels from 0 to 1
     result = shrink(shifted, place / "photos", minutes=0.001, out=tmp_path)
@@ -211,7 +131,8 @@ def test_the_result_takes_and_gives_what_the_module_did(size, shapes, tmp_path):
 
     given = build().eval()
     own = OwnNetwork(copy.deepcopy(given), "given", 3, (0.5,) * 3, (0.25,) * 3).eval()
-    own = _resampled(own, size) if size else own
+    if size:
+        own = LowerResolution().apply(own, [Cut(LowerResolution.name, "input", size, calls={})], context=None)
     images = shapes.test.images[:4] / 255
     expected = own(images)
     result = in_place_of(given, own)

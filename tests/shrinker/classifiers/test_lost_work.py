@@ -6,11 +6,12 @@ import os
 
 import pytest
 import torch
-from course_utils.engine.shrinking import exporting, rounds
 
 from course_utils import CourseError, load_checkpoint, shrink
-from shrinker.passes import levers
+from shrinker.passes.channels import ChannelPruning
+from shrinker.search.pruning.teacher import Teacher
 from tests import networks
+from tests.fakes import FakeRuntime
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name == "nt", reason="Windows allows no < in a folder's name")]
 NETWORK = f"{networks.__file__}:plain"
@@ -37,25 +38,25 @@ def test_files_that_the_user_changed_stay(place, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("module", "name", "error", "message"),
+    ("owner", "name", "error", "message"),
     [
-        (exporting, "quantized_file", OSError(errno.ENOSPC, "No space left on device"), "disk is full"),
-        (exporting, "quantized_file", RuntimeError("[ONNXRuntimeError] : 1 : std::bad_alloc"), "out of memory"),
-        (levers, "calls_of", torch.OutOfMemoryError("CUDA out of memory."), "GPU ran out of memory"),
-        (levers, "layer_statistics", RuntimeError("DefaultCPUAllocator: can't allocate memory"), "out of memory"),
-        (rounds, "imitate", torch.OutOfMemoryError("CUDA out of memory."), "GPU ran out of memory"),
+        (FakeRuntime, "build", OSError(errno.ENOSPC, "No space left on device"), "disk is full"),
+        (FakeRuntime, "build", RuntimeError("[ONNXRuntimeError] : 1 : std::bad_alloc"), "out of memory"),
+        (ChannelPruning, "sites", torch.OutOfMemoryError("CUDA out of memory."), "GPU ran out of memory"),
+        (ChannelPruning, "apply", RuntimeError("DefaultCPUAllocator: can't allocate memory"), "out of memory"),
+        (Teacher, "distill", torch.OutOfMemoryError("CUDA out of memory."), "GPU ran out of memory"),
     ],
 )
-def test_a_failure_of_the_machine_is_named_and_not_stored(module, name, error, message, place, tmp_path, monkeypatch):
+def test_a_failure_of_the_machine_is_named_and_not_stored(owner, name, error, message, place, tmp_path, monkeypatch):
     def fail(*_, **__):
         raise error
 
     with monkeypatch.context() as patch, pytest.raises(CourseError, match=message):
-        patch.setattr(module, name, fail)
+        patch.setattr(owner, name, fail)
         shrunk(place, tmp_path)
     if (tmp_path / "search.json").exists():
         assert json.loads((tmp_path / "search.json").read_bytes())["skipped"] == {}
-    if name == "quantized_file":
+    if name == "build":
         assert shrunk(place, tmp_path, minutes=0.001).report["chosen"]["steps"][0]["technique"] == "int8"
 
 

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from course_utils import CourseError
-from shrinker.core.targets import checked_targets, missed_targets
+from shrinker.core.targets import checked_targets
 
 USUAL = {"max_drop": None, "speedup": None, "latency": None, "size": None, "batch": 1, "threads": 1, "minutes": 20}
 
@@ -26,8 +26,8 @@ def test_a_size_is_read_as_people_write_it(size, count):
 @pytest.mark.parametrize(
     "wrong",
     [
-        *({"size": each} for each in ("5", "0MB", "-1MB", "5 parsecs", 2.5)),
-        *({"max_drop": each} for each in (-1, 101, math.nan, "1")),
+        *({"size": size} for size in ("5", "0MB", "-1MB", "5 parsecs", 2.5)),
+        *({"max_drop": limit} for limit in (-1, 101, math.nan, "1")),
         *({"speedup": 0.5}, {"latency": 0}, {"minutes": 0}, {"minutes": math.inf}),
         *({"batch": 0}, {"batch": 1.5}, {"batch": 10**6}, {"threads": 10**4}, {"threads": True}),
     ],
@@ -41,10 +41,3 @@ def test_a_wrong_value_is_refused_by_its_flag(wrong):
 def test_the_stricter_of_a_speedup_and_a_latency_holds():
     targets = checked_targets(**USUAL | {"speedup": 4, "latency": 3})
     assert (targets.most_ms(8), targets.most_ms(20)) == (2, 3)
-
-
-def test_each_missed_target_is_named_and_a_near_miss_does_not_read_as_met():
-    targets = checked_targets(**USUAL | {"speedup": 6, "latency": 2, "size": "1kB"})
-    assert missed_targets(targets, 6, 1, 1000) == {}
-    assert missed_targets(targets, 5.999, 1, 1000) == {"speedup": "the speed-up is 5.99, and --speedup asks for 6"}
-    assert list(missed_targets(targets, 60, 3, 1001)) == ["latency_ms", "bytes"]

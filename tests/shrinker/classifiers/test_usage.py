@@ -8,13 +8,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from PIL import Image
+from PIL import ExifTags, Image
 from torch import nn
 
 from course_utils import export_onnx
 from course_utils.profiles import read_settings
-from shrinker.loading.classifiers.starting_point import starting_point
-from shrinker.loading.images.source import Images
+from course_utils.run.inputs import image_source, starting_point
 from shrinker.tasks.classification.usage import usage_lines
 from tests.shrinker.loading.test_pretrained import small_resnet, small_timm
 
@@ -33,8 +32,9 @@ def photos(tmp_path_factory):
         for split in ("train", "val", "test"):
             (folder / split / name).mkdir(parents=True)
             noise(90, 70, seed=seed).save(folder / split / name / f"{split}.png")
-    cats, turned = folder / "test" / "cat", Image.Exif()
-    turned[0x0112] = 6
+    cats = folder / "test" / "cat"
+    turned = Image.Exif()
+    turned[ExifTags.Base.Orientation] = 6
     noise(60, 90, 4).save(cats / "transparent.png")
     noise(61, 90, 1).convert("P").save(cats / "palette.png", transparency=7)
     noise(90, 55, 1).save(cats / "grey.jpg")
@@ -69,8 +69,8 @@ def test_the_lines_give_the_pixels_and_the_answers_of_the_search(save, photos, t
     monkeypatch.chdir(tmp_path)
     if save:
         save(tmp_path / "model")
-    images = Images(read_settings(data=photos), None, None, None)
-    start = starting_point(images, tmp_path / "model" if save else small_network, None, None, None)
+    images = image_source(read_settings(data=photos), None, None, None, may_lack_labels=False)
+    start = starting_point(images, tmp_path / "model" if save else small_network, None, None, None, seed=0)
     data = start.data
     export_onnx(start.model, "model.onnx", classes=data.classes, image_shape=data.image_shape)
     with torch.no_grad():
@@ -79,7 +79,8 @@ def test_the_lines_give_the_pixels_and_the_answers_of_the_search(save, photos, t
         pixels.numpy().tobytes(): data.classes[answer] for pixels, answer in zip(data.test.images, answers, strict=True)
     }
 
-    lines, found = usage_lines(data.image_shape, start.framing), {}
+    lines = usage_lines(data.image_shape, start.framing)
+    found = {}
     for photo in (photos / "test").glob("*/*"):
         shutil.copy(photo, Path("photo.jpg"))
         names = {}
