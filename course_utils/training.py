@@ -20,8 +20,9 @@ from course_utils.recipes import Recipe
 from course_utils.schedulers import warmup_cosine
 from course_utils.storage.training_state import Check, TrainingState, fingerprint
 from shrinker.core import CourseError, progress_bar, user_path
-from shrinker.core.devices import default_device, half_precision, repeatable_cudnn, seeded, views_may_copy
+from shrinker.core.devices import default_device, half_precision, repeatable_cudnn, seeded
 from shrinker.core.errors import cause_of, raise_if_out_of_resources
+from shrinker.core.memory_format import ChannelsLastGuard
 from shrinker.core.modules import evaluating
 from shrinker.loading.images.augmentation import scaled_down
 
@@ -101,7 +102,7 @@ def train(
             images, labels = _batch(on_device, order, recipe, seed, state.step)
             if recipe.small_images:
                 images = scaled_down(images, state.step / (recipe.small_images * total_steps))
-            with torch.autocast(device.type, precision, enabled=precision is not None), views_may_copy():
+            with torch.autocast(device.type, precision, enabled=precision is not None), ChannelsLastGuard():
                 value = loss(model, images, labels)
             _update(state, value, rate_fraction)
             is_check = state.step % check_steps == 0 or state.step == total_steps

@@ -9,8 +9,9 @@ from torch.nn import functional as F
 
 from course_utils.measure import cross_entropy, weighted_layers
 from shrinker.core import CourseError
-from shrinker.core.devices import device_of, views_may_copy
+from shrinker.core.devices import device_of
 from shrinker.core.hooks import watching
+from shrinker.core.memory_format import ChannelsLastGuard
 from shrinker.core.modules import evaluating
 from shrinker.layers.channel_groups import channel_groups
 from shrinker.layers.low_bit import LowBit, refuse_rounded
@@ -155,7 +156,7 @@ def _on_device(model: nn.Module, batches: Batches) -> list[tuple[Tensor, Tensor]
 def _mean(weights: Scores, samples: Iterator[list[Tensor]]) -> Scores:
     """Return the mean of `samples`, each of which has a tensor for every weight."""
     means = {name: torch.zeros_like(weight) for name, weight in weights.items()}
-    with torch.enable_grad(), views_may_copy():  # `samples` is lazy, so the backward passes run here
+    with torch.enable_grad(), ChannelsLastGuard():  # `samples` is lazy, so the backward passes run here
         for count, sample in enumerate(samples, 1):
             for mean, value in zip(means.values(), sample, strict=True):
                 mean.lerp_(value, 1 / count)

@@ -29,6 +29,7 @@ from shrinker.core.devices import default_device
 from shrinker.core.errors import resource_failures_explained
 from shrinker.folders import job_folder
 from shrinker.folders.file_names import BASELINE, REPORT_FILES
+from shrinker.folders.identity import data_identity, model_identity
 from shrinker.folders.outputs import RECORD, Outputs
 from shrinker.layers.normalize import Normalize
 from shrinker.layers.own import OwnNetwork
@@ -193,7 +194,7 @@ def _folder_and_identity(
     profile = settings.profile
     # These stay out of the hash in the folder's name, because earlier releases lack them.
     added = {migration.REPEATS_RARE_CLASSES: True, migration.COUNTS_ALL_FLOPS: True}
-    added |= job_folder.model_identity(start.model, start.data.image_shape)
+    added |= model_identity(start.model, start.data.image_shape)
     identity = {
         "dataset": start.data.name,
         "profile": profile.name,
@@ -202,7 +203,7 @@ def _folder_and_identity(
         "divisor": plan.divisor,
         "model": start.name,
         **{name: getattr(profile, name).chosen() for name in RECIPES},
-        **job_folder.data_identity(start.data),
+        **data_identity(start.data),
         **added,
     }
 

@@ -17,8 +17,9 @@ from course_utils.run.pruning_plan import fastnas_failure
 from course_utils.run.steps import StepContext, StepResult
 from course_utils.training import TrainingResult, train
 from shrinker.core import CourseError
-from shrinker.core.devices import default_device, seeded, views_may_copy
+from shrinker.core.devices import default_device, seeded
 from shrinker.core.errors import cause_of, raise_if_machine_failed
+from shrinker.core.memory_format import ChannelsLastGuard
 from shrinker.folders.outputs import Outputs
 from shrinker.layers import sizes
 from shrinker.layers.changes import recorded
@@ -111,7 +112,7 @@ def _training_logits(model: nn.Module, context: StepContext) -> Tensor:
     """Return the logits of a copy of `model` in training mode, for two images."""
     model = copy.deepcopy(model).to(default_device()).train()
     images = next(context.data.train.batches(2))[0].to(default_device())
-    with torch.no_grad(), seeded(device=default_device()), views_may_copy():
+    with torch.no_grad(), seeded(device=default_device()), ChannelsLastGuard():
         logits: Tensor = model(images)
     return logits
 

@@ -1,4 +1,4 @@
-"""Plumbing that any program needs: errors, files, devices, progress. No lesson is about it."""
+"""What every part of the compressor needs: errors, files, devices and progress bars."""
 
 # Only what loads without PyTorch, so that `--help` answers at once.
 from shrinker.core.errors import CourseError

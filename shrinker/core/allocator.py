@@ -1,20 +1,23 @@
-"""Stops glibc from handing every freed tensor back to the system, only to fetch it again page by page."""
+"""Tuning glibc's allocator. By default it returns every freed tensor to the system, and page faults fetch it again."""
 
 import ctypes
 import os
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
-_KEPT_BYTES = 1 << 30
-_LARGEST_KEPT_BLOCK = 32 << 20  # the most that older versions of glibc accept
+# The parameters of mallopt, from malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+_KEPT_BYTES = 2**30
+_LARGEST_KEPT_BLOCK = 32 * 2**20  # the most that older versions of glibc accept
 
 
 def keep_freed_memory() -> None:
-    """This affects the whole process, so only lessons and the command line call it. A user's own setting stands."""
-    tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(
-        name in os.environ for name in ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_")
-    )
-    if tuned or platform.libc_ver()[0] != "glibc":
+    """Have glibc keep freed memory for reuse, unless the user has tuned it already.
+
+    This affects the whole process, so call it from an entry point, and never from library code.
+    """
+    if _is_tuned_by_user() or not _uses_glibc():
         return
     mallopt = ctypes.CDLL(None).mallopt
     # Either setting stops glibc from adapting the other, and the second alone would slow it down.
@@ -23,6 +26,16 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """Before something large is mapped beside it. Freed blocks are of no use to that, or to another thread."""
-    if platform.libc_ver()[0] == "glibc":
+    """Return freed memory to the system. A large mapped file or another thread could not reuse it otherwise."""
+    if _uses_glibc():
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def _uses_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"
+
+
+def _is_tuned_by_user() -> bool:
+    if "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", ""):
+        return True
+    return "MALLOC_TRIM_THRESHOLD_" in os.environ or "MALLOC_MMAP_THRESHOLD_" in os.environ

@@ -1,4 +1,4 @@
-"""What a result was measured on."""
+"""The installed packages and the hardware, for reports and for advice on what to install."""
 
 import os
 import platform
@@ -16,6 +16,7 @@ _RECORDED = (PROJECT, "torch", "torchvision", "nvidia-modelopt", "torchprofile",
 
 
 def installed_version(package: str) -> str | None:
+    """Return the version of `package`, or None if it is not installed."""
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
@@ -23,32 +24,47 @@ def installed_version(package: str) -> str | None:
 
 
 def requirements() -> list[Requirement]:
-    """Those of pyproject.toml, extras included."""
-    return [Requirement(line) for line in (installed_version(PROJECT) and metadata.requires(PROJECT)) or []]
+    """Return the requirements in pyproject.toml, extras included. There are none if the project is not installed."""
+    if not installed_version(PROJECT):
+        return []
+    return [Requirement(line) for line in metadata.requires(PROJECT) or []]
 
 
 def pip_command(package: str) -> str:
-    """With the course's bounds on `package`. It names this very Python, whose environment nobody has activated."""
-    wanted = next((str(each).partition(";")[0] for each in requirements() if each.name == package), package)
+    """Return the command that installs `package` within the project's version bounds.
+
+    It names the running Python, because the user may not have activated its environment.
+    """
+    wanted = package
+    for requirement in requirements():
+        if requirement.name == package:
+            wanted = str(requirement).partition(";")[0]  # without the marker that names its extra
+            break
     return f'{quoted(sys.executable)} -m pip install "{wanted}"'
 
 
 def quoted(path: str | os.PathLike[str]) -> str:
-    """As one word of a command that the user will paste."""
+    """Return `path` quoted for this system's shell, for a command that the user will paste."""
     return subprocess.list2cmdline([path]) if os.name == "nt" else shlex.quote(os.fspath(path))
 
 
 def versions() -> dict[str, str | None]:
-    return {"python": platform.python_version(), **{package: installed_version(package) for package in _RECORDED}}
+    """Return the versions of Python and of the packages that can change a result."""
+    packages = {package: installed_version(package) for package in _RECORDED}
+    return {"python": platform.python_version(), **packages}
 
 
 def processor() -> str:
+    """Return the CPU's model name on Linux, and its architecture elsewhere."""
     cpuinfo = Path("/proc/cpuinfo")
-    model = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text("utf-8"))
-    return model[1] if model else platform.machine()
+    if cpuinfo.exists() and (match := re.search(r"model name\s*: (.*)", cpuinfo.read_text("utf-8"))):
+        return match[1]
+    return platform.machine()
 
 
 def hardware() -> str:
+    """Return one line that describes the CPU, and the CUDA GPU if one is in use."""
+    # Imported here, so that `doctor` loads without PyTorch.
     import torch
 
     from shrinker.core.devices import default_device, half_precision

@@ -1,4 +1,4 @@
-"""The exceptions that the course raises on purpose."""
+"""The errors that users are meant to see, and telling a full disk or exhausted memory from bad input."""
 
 import errno
 import re
@@ -30,12 +30,16 @@ _NO_MEMORY = re.compile(
     re.IGNORECASE,
 )
 _GPU = re.compile(r"CUDA|CUBLAS|CUDNN|MPS|HIP|XPU")
+_LONGEST_CAUSE = 200  # characters
 
 
 def cause_of(error: BaseException) -> str:
     """Return one line about an error from the user's own code, or from a library that was given it."""
-    line = str(error).strip().partition("\n")[0][:200].rstrip(".")
-    return line if isinstance(error, CourseError) else f"{type(error).__name__}: {line}".removesuffix(": ")
+    first_line = str(error).strip().partition("\n")[0]
+    text = first_line[:_LONGEST_CAUSE].rstrip(".")
+    if isinstance(error, CourseError):
+        return text
+    return f"{type(error).__name__}: {text}".removesuffix(": ")
 
 
 def raise_if_out_of_resources(error: BaseException) -> None:
@@ -61,7 +65,7 @@ def resource_failures_explained() -> Iterator[None]:
 
 
 def raise_if_machine_failed(error: Exception) -> None:
-    """Raise a failure of the memory or of the disk. It must not be stored as a property of the user's network."""
+    """Raise `error` again if it comes from the memory or the disk. It must not be stored as a fault of the model."""
     raise_if_out_of_resources(error)
     if any(isinstance(cause, OSError) and cause.errno for cause in (error, error.__cause__)):
         raise error
@@ -73,6 +77,7 @@ def tells_of_resources(message: str) -> bool:
 
 
 def _causes(error: BaseException | None) -> list[BaseException]:
+    """Return `error` and the errors that led to it. The chain may have a cycle."""
     chain: list[BaseException] = []
     while error is not None and not any(error is seen for seen in chain):
         chain.append(error)
@@ -81,13 +86,16 @@ def _causes(error: BaseException | None) -> list[BaseException]:
 
 
 def _resource_message(error: BaseException) -> str | None:
+    """Return the message for the user if `error` is a full disk or exhausted memory, and None otherwise."""
     # Our own messages and those of OSError quote the user's names, which may hold any words.
-    text = "" if isinstance(error, CourseError) or getattr(error, "errno", None) else str(error)
+    quotes_user = isinstance(error, CourseError) or getattr(error, "errno", None)
+    text = "" if quotes_user else str(error)
     code = error.errno if isinstance(error, OSError) else None
     if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or _FULL_DISK.search(text):
         path = getattr(error, "filename", None)
+        consequence = f", so {path} could not be written" if path else ""
         return (
-            f"The disk is full{f', so {path} could not be written' if path else ''}.\n"
+            f"The disk is full{consequence}.\n"
             "Free some space, also in the temporary folder (TMPDIR), and repeat the command."
         )
     is_torch = type(error).__name__ == "OutOfMemoryError"  # by name, so that this module does not import PyTorch

@@ -1,4 +1,4 @@
-"""Looking at what goes into layers and comes out of them."""
+"""Recording the inputs and outputs of layers, with forward hooks."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -12,11 +12,12 @@ Note = TypeVar("Note")
 
 @contextmanager
 def watching(layers: Mapping[str, nn.Module], note: Callable[[Any, Any], Note]) -> Iterator[dict[str, list[Note]]]:
-    """By layer, `note(input, output)` of each call that is made inside the block."""
+    """Call `note(input, output)` whenever one of `layers` runs inside the block, and collect the results by layer."""
     notes: dict[str, list[Note]] = {name: [] for name in layers}
 
     def hook(name: str, _layer: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
-        notes[name].append(note(arguments[0] if arguments else None, output))
+        first_input = arguments[0] if arguments else None
+        notes[name].append(note(first_input, output))
 
     with ExitStack() as hooks:
         for name, layer in layers.items():

@@ -1,4 +1,4 @@
-"""Libraries' notices that say nothing to a learner. Each is hidden by its text, and nothing else is."""
+"""Hiding the libraries' warnings that a user cannot act on. Each is matched by its text, so new ones still show."""
 
 import logging
 import warnings
@@ -10,14 +10,16 @@ _WARNINGS = (
     r"IProgress not found",  # transformers, which Model Optimizer imports, falls back on text bars
 )
 _LOG_LINES = {"torch.utils.cpp_extension": "No CUDA runtime is found"}
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    return _LOG_LINES[record.name] not in record.getMessage()
+"""By the name of its logger, the text of a line to hide."""
 
 
 def hide_known_notices() -> None:
+    """Hide the warnings and log lines that are listed above, for the rest of the process."""
     for message in _WARNINGS:
         warnings.filterwarnings("ignore", message=message)
     for name in _LOG_LINES:
-        logging.getLogger(name).addFilter(_is_news)
+        logging.getLogger(name).addFilter(_should_show)
+
+
+def _should_show(record: logging.LogRecord) -> bool:
+    return _LOG_LINES[record.name] not in record.getMessage()

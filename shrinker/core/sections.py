@@ -8,13 +8,13 @@ from shrinker.core.tables import Table
 
 @dataclass(frozen=True, kw_only=True)
 class Section:
-    """Its parts are shown in this order. All strings are text, and never HTML."""
+    """One section of a page. Its fields are shown in this order. All strings are text, and never HTML."""
 
     heading: str = ""
     picture: tuple[bytes, str] | None = None
     """A PNG file and its alt text."""
     tables: Sequence[Table] = ()
-    """One without rows is left out."""
+    """A table without rows is left out."""
     code: str = ""
     paragraphs: Sequence[str] = ()
     link: tuple[str, str] | None = None

@@ -8,15 +8,17 @@ from pathlib import Path
 
 @dataclass(frozen=True, kw_only=True)
 class SearchSettings:
+    """Where a search writes, its seed and its clock, and the limits that the caller puts on it."""
+
     runs_folder: Path
-    """Holds the job's folder, unless `out` names one."""
+    """The job's folder is made in here, unless `out` names one."""
     out: Path | None = None
     seed: int = 0
     labels: Mapping[str, str] = field(default_factory=dict)
     """The caller's names for these settings. They go into the job's identity, its folder's name and its report."""
     most_rounds: int = 12
     most_epochs: float = 100
-    """Of each round's distillation."""
+    """The limit on the distillation in each round."""
     largest_probe_batch: int = 64
     """The most examples on which a cut is tried."""
     step_notes: Mapping[str, Mapping[str, str]] = field(default_factory=dict)

@@ -2,34 +2,33 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from html import escape
+
+from jinja2 import Environment, PackageLoader
+
+_TEMPLATES = Environment(loader=PackageLoader("shrinker", "core"), autoescape=True)
 
 
 @dataclass(frozen=True)
 class Table:
-    """Cells are shown with `str`, and stay text whatever they contain."""
+    """A caption, a header and rows. Cells are shown with `str`, and stay text whatever they contain."""
 
     caption: str
     header: Sequence[str]
     rows: Sequence[Sequence[object]]
 
     def __repr__(self) -> str:
-        lines = [[str(cell) for cell in row] for row in (self.header, *self.rows)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        aligned = ([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])] for first, *rest in lines)
-        return "\n".join([self.caption, *map("  ".join, aligned)])
+        rows = self._rows_as_text()
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [self.caption]
+        for first, *others in rows:
+            right_aligned = [cell.rjust(width) for cell, width in zip(others, widths[1:], strict=True)]
+            lines.append("  ".join([first.ljust(widths[0]), *right_aligned]))
+        return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        def row(cells: Sequence[object], tag: str) -> str:
-            sides = ["left"] + ["right"] * (len(cells) - 1)
-            pairs = zip(sides, cells, strict=True)
-            return (
-                "<tr>" + "".join(f'<{tag} style="text-align:{s}">{escape(str(c))}</{tag}>' for s, c in pairs) + "</tr>"
-            )
+        header, *rows = self._rows_as_text()
+        return _TEMPLATES.get_template("table.html.j2").render(caption=str(self.caption), header=header, rows=rows)
 
-        return (
-            '<table class="tex2jax_ignore mathjax_ignore">'
-            f'<caption style="caption-side:top;text-align:left">{escape(self.caption)}</caption>'
-            f"<thead>{row(self.header, 'th')}</thead>"
-            f"<tbody>{''.join(row(cells, 'td') for cells in self.rows)}</tbody></table>"
-        )
+    def _rows_as_text(self) -> list[list[str]]:
+        """Return the header and the rows as plain strings. Jinja would not escape a cell that has `__html__`."""
+        return [[str(cell) for cell in row] for row in (self.header, *self.rows)]

@@ -1,21 +1,33 @@
-"""What the user needs, checked where it enters. It imports no PyTorch, so that a typo is refused at once."""
+"""The user's targets, checked where they enter. This imports no PyTorch, so that a typo is refused at once."""
 
 import json
 import math
 import os
 from dataclasses import asdict, dataclass
 from numbers import Integral, Real
+from typing import Annotated
 
-from shrinker.core import CourseError
-from shrinker.core.quantities import read_quantity
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
 
-_UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
-_MOST_BATCH = 1024
+from shrinker.core.quantities import read_quantity, unusable_value
+
+_DEFAULT_MAX_DROP = 1
+_LARGEST_BATCH = 1024
+# These bounds only keep out zero and infinity.
+_TINY = 1e-9
+_HUGE = 1e9
+_HUGE_BYTES = 1e18
+
+_SIZE_UNITS = ("kb", "mb", "gb", "kib", "mib", "gib")
+_SIZE_ADVICE = "a number and a unit, such as 5MB, 2.5MiB or 800kB"
 
 
 @dataclass(frozen=True)
 class Targets:
+    """What the result must reach, how its latency is measured, and how long the search may take."""
+
     max_drop: float
+    """In points of accuracy, or in percent of perplexity."""
     speedup: float | None
     latency_ms: float | None
     bytes: int | None
@@ -25,15 +37,58 @@ class Targets:
 
     @property
     def key(self) -> str:
-        """Tells this request from any other, in a store of trials."""
+        """A string that identifies this request. Stored trials hold it, so the fields keep their names and order."""
         return json.dumps(asdict(self))
 
     @property
     def are_set(self) -> bool:
+        """Whether the user asked for a speed-up, a latency or a size."""
         return any((self.speedup, self.latency_ms, self.bytes))
 
     def most_ms(self, original_ms: float) -> float:
-        return min(self.latency_ms or math.inf, original_ms / self.speedup if self.speedup else math.inf)
+        """Return the highest latency that meets both the speed-up and the latency. Without either it is infinite."""
+        for_speedup = original_ms / self.speedup if self.speedup else math.inf
+        return min(for_speedup, self.latency_ms or math.inf)
+
+
+def _require_real(value: object) -> object:
+    """Let only numbers pass, NumPy's included. pydantic alone would also convert True and "1"."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise ValueError("not a number")
+    return value
+
+
+def _require_integer(value: object) -> int:
+    """Let only whole numbers pass, NumPy's included, which pydantic's strict mode would refuse."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise ValueError("not a whole number")
+    return int(value)
+
+
+def _cores() -> int:
+    return os.cpu_count() or 1
+
+
+def _require_enough_cores(threads: int) -> int:
+    if threads > _cores():
+        raise ValueError("more threads than cores")
+    return threads
+
+
+_Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_require_real)]
+_Integer = Annotated[int, BeforeValidator(_require_integer)]
+_Threads = Annotated[_Integer, AfterValidator(_require_enough_cores)]
+
+
+class _Flags(BaseModel):
+    """The range of each numeric flag. Its description is the advice in the error message."""
+
+    max_drop: _Number = Field(ge=0, le=100, description="points of accuracy or percent of perplexity, from 0 to 100")
+    batch: _Integer = Field(ge=1, le=_LARGEST_BATCH, description=f"a whole number from 1 to {_LARGEST_BATCH}")
+    threads: _Threads = Field(ge=1, description="a whole number from 1 to {cores}, this machine's cores")
+    minutes: _Number = Field(ge=_TINY, le=_HUGE, description="a number above 0, such as 20")
+    speedup: _Number | None = Field(ge=1, le=_HUGE, description="how many times faster, from 1 up: 2 is half the time")
+    latency: _Number | None = Field(ge=_TINY, le=_HUGE, description="milliseconds above 0, such as 2.5")
 
 
 def checked_targets(
@@ -45,31 +100,37 @@ def checked_targets(
     threads: int,
     minutes: float,
 ) -> Targets:
-    max_drop, cores = 1 if max_drop is None else max_drop, os.cpu_count() or 1
-    _require("--max-drop", max_drop, Real, 0, 100, "points of accuracy or percent of perplexity, from 0 to 100")
-    _require("--batch", batch, Integral, 1, _MOST_BATCH, f"a whole number from 1 to {_MOST_BATCH}")
-    _require("--threads", threads, Integral, 1, cores, f"a whole number from 1 to {cores}, this machine's cores")
-    _require("--minutes", minutes, Real, 1e-9, 1e9, "a number above 0, such as 20")
-    if speedup is not None:
-        _require("--speedup", speedup, Real, 1, 1e9, "how many times faster, from 1 up: 2 is half the time")
-    if latency is not None:
-        _require("--latency", latency, Real, 1e-9, 1e9, "milliseconds above 0, such as 2.5")
-    speedup, latency = (each and float(each) for each in (speedup, latency))
-    return Targets(float(max_drop), speedup, latency, _bytes(size), int(batch), int(threads), float(minutes))
+    """Return the user's arguments as `Targets`. The first one that cannot be used is refused, by its flag's name."""
+    given = {
+        "max_drop": _DEFAULT_MAX_DROP if max_drop is None else max_drop,
+        "speedup": speedup,
+        "latency": latency,
+        "batch": batch,
+        "threads": threads,
+        "minutes": minutes,
+    }
+    try:
+        flags = _Flags.model_validate(given)
+    except ValidationError as error:
+        name = str(error.errors()[0]["loc"][0])
+        advice = str(_Flags.model_fields[name].description).format(cores=_cores())
+        raise unusable_value(f"--{name.replace('_', '-')}", given[name], advice) from None
+    size_bytes = None if size is None else _size_in_bytes(size)
+    return Targets(flags.max_drop, flags.speedup, flags.latency, size_bytes, flags.batch, flags.threads, flags.minutes)
 
 
-def _require(flag: str, value: float, kind: type, least: float, most: float, wanted: str) -> None:
-    if isinstance(value, bool) or not (isinstance(value, kind) and least <= value <= most):
-        raise CourseError(f"{flag} {value!r} cannot be used.\nGive {wanted}.")
+def _size_in_bytes(size: int | str) -> int:
+    """Return a size in bytes. A whole number is bytes already. Text needs a unit, since "5" would hardly mean bytes.
 
-
-def _bytes(size: int | str | None) -> int | None:
-    """From Python, a whole number is bytes. Text needs its unit, since 5 would hardly mean bytes."""
-    if size is None:
-        return None
+    `ByteSize` gives only the value of each unit. It reads no decimal comma, takes a bare "5", and rounds down.
+    """
+    byte_size = TypeAdapter(ByteSize)
+    units = {"b": 1}
+    for unit in _SIZE_UNITS:
+        units[unit] = byte_size.validate_python(f"1{unit}")
+        units[unit.removesuffix("b")] = units[unit]  # as in 800k
     text = f"{size}B" if isinstance(size, Integral) else str(size)
-    advice = "a number and a unit, such as 5MB, 2.5MiB or 800kB"
-    count = read_quantity("--size", text, _UNITS | {unit[:-1]: _UNITS[unit] for unit in _UNITS if unit != "b"}, advice)
-    if not 1 <= count < 1e18:
-        raise CourseError(f"--size {size!r} cannot be used.\nGive {advice}.")
+    count = read_quantity("--size", text, units, _SIZE_ADVICE)
+    if not 1 <= count < _HUGE_BYTES:
+        raise unusable_value("--size", size, _SIZE_ADVICE)
     return round(count)

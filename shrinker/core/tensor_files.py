@@ -16,7 +16,7 @@ from shrinker.core.files import write_atomically
 
 
 def digest(tensors: Mapping[str, Tensor]) -> str:
-    """SHA-256 of the names, shapes and values, whatever the device or the memory layout."""
+    """Return the SHA-256 of the tensors' names, types, shapes and values, whatever their device or memory format."""
     sha = hashlib.sha256()
     for name in sorted(tensors):
         tensor = tensors[name].detach().cpu().contiguous()
@@ -29,13 +29,15 @@ def write_tensors(
     path: Path, tensors: Mapping[str, Tensor], kind: str, version: int, fields: Mapping[str, Any]
 ) -> None:
     """Store `tensors`, with each of `fields` as JSON in the file's metadata."""
+    # safetensors refuses tensors that share memory or are not contiguous.
     plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     header = {**fields, "kind": kind, "format": version, "sha256": digest(plain)}
-    write_atomically(path, save(plain, {key: json.dumps(value) for key, value in header.items()}))
+    metadata = {key: json.dumps(value) for key, value in header.items()}
+    write_atomically(path, save(plain, metadata))
 
 
 def read_tensors(path: Path, kind: str, version: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors and fields of a file of this `kind`, in format `version` or an older one."""
+    """Return the tensors and fields of a file of this `kind`, in format `version` or an older one."""
     if not path.is_file():
         raise CourseError(f"There is no {kind} file at {path}.\nCheck the path.")
     remedy = "Copy it again, or move it away and repeat the step that made it."
@@ -50,6 +52,7 @@ def read_tensors(path: Path, kind: str, version: int) -> tuple[dict[str, Tensor]
                     f"{path} is in format {fields['format']}, and this release reads up to {version}.\n"
                     "Upgrade the course to open it."
                 )
+            # Cloned, so that no tensor keeps the file mapped.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
         raise CourseError(f"{path} is damaged, or is not a {kind} ({error}).\n{remedy}") from error

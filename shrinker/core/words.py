@@ -1,9 +1,10 @@
-"""Numbers in sentences."""
+"""Formatting counts, sizes and ratios for messages."""
 
 
 def counted(count: float, thing: str) -> str:
     """Return "1 layer" or "2 layers"."""
-    return f"{count:,g} {thing}{'' if count == 1 else 's'}"
+    ending = "" if count == 1 else "s"
+    return f"{count:,g} {thing}{ending}"
 
 
 def in_bytes(count: float) -> str:

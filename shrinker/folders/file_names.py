@@ -15,4 +15,4 @@ TRY_PAGE = "try.html"
 REPORT_FILES = (MODEL, REPORT_JSON, REPORT_PAGE, TRY_PAGE)
 
 TRIALS = "search.json"
-WORK_FOLDER = "candidates"
+WORK_FOLDER = "candidates"  # the files of the trials

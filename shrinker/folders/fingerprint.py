@@ -1,4 +1,4 @@
-"""What a network computes, as a few numbers. Its weights do not tell: a stride or an activation may have changed."""
+"""A fingerprint of what a network computes. A hash of its weights would miss a changed stride or activation."""
 
 import copy
 import hashlib
@@ -17,6 +17,9 @@ from shrinker.runtimes.onnx.session import OnnxModel
 # A hash of the outputs would change with the processor and with PyTorch's version, so numbers are compared instead.
 _TOLERANCE = 2e-3
 _DROP_RATES = ("p", "drop_prob")  # of dropout and stochastic depth, which act only in training
+_PATCHES_PER_SIDE = 5
+_DECIMALS = 5
+_SMALLEST_NORM = 1e-12
 
 
 def fingerprint(model: nn.Module, image_shape: tuple[int, ...]) -> dict[str, Any]:
@@ -25,27 +28,33 @@ def fingerprint(model: nn.Module, image_shape: tuple[int, ...]) -> dict[str, Any
     Every layer counts, because the logits of a network that is still untrained hardly depend on its early layers.
     """
     model = copy.deepcopy(model).cpu()
-    shapes: list[Any] = []
+    structure: list[Any] = []  # the drop rates, and then the shapes of the outputs
     summary: list[float] = []
 
-    def note(_layer: object, _inputs: object, output: object) -> None:
+    def record(_layer: object, _inputs: object, output: object) -> None:
         if isinstance(output, Tensor):
-            shapes.append(list(output.shape))
+            structure.append(list(output.shape))
             summary.extend(_summarize(output))
 
     for layer in model.modules():
         if layer is model or isinstance(layer, nn.Conv2d | nn.Linear):
-            layer.register_forward_hook(note)
-        shapes.extend(rate for name in _DROP_RATES if isinstance(rate := getattr(layer, name, None), float))
+            layer.register_forward_hook(record)
+        for name in _DROP_RATES:
+            rate = getattr(layer, name, None)
+            if isinstance(rate, float):
+                structure.append(rate)
     with evaluating(model), seeded():
         model(_probe_images(image_shape))
-    return {"layers": hashlib.sha256(json.dumps(shapes).encode()).hexdigest()[:16], "outputs": summary}
+    structure_hash = hashlib.sha256(json.dumps(structure).encode()).hexdigest()
+    return {"layers": structure_hash[:16], "outputs": summary}
 
 
 def same_fingerprint(first: dict[str, Any], second: dict[str, Any]) -> bool:
     """Return whether two fingerprints differ by no more than rounding errors."""
+    if first["layers"] != second["layers"]:
+        return False
     pairs = zip(first["outputs"], second["outputs"], strict=False)
-    return first["layers"] == second["layers"] and all(abs(a - b) <= _TOLERANCE for a, b in pairs)
+    return all(abs(one - other) <= _TOLERANCE for one, other in pairs)
 
 
 def agrees_with_file(model: nn.Module, file: Path, image_shape: tuple[int, ...]) -> bool:
@@ -53,22 +62,26 @@ def agrees_with_file(model: nn.Module, file: Path, image_shape: tuple[int, ...])
     model = copy.deepcopy(model).cpu()
     images = _probe_images(image_shape)
     with evaluating(model):
-        ours = model(images)
-    stored = OnnxModel(file)(images)
-    return ours.shape == stored.shape and bool((ours - stored).abs().max() <= _TOLERANCE * ours.abs().max())
+        logits = model(images)
+    file_logits = OnnxModel(file)(images)
+    if logits.shape != file_logits.shape:
+        return False
+    return bool((logits - file_logits).abs().max() <= _TOLERANCE * logits.abs().max())
 
 
 def _probe_images(image_shape: tuple[int, ...]) -> Tensor:
     """Return one image of noise, and one of large patches."""
     generator = torch.Generator().manual_seed(0)
     noise = torch.rand(1, *image_shape, generator=generator)
-    patches = nn.functional.interpolate(torch.rand(1, image_shape[0], 5, 5, generator=generator), image_shape[1:])
+    colours = torch.rand(1, image_shape[0], _PATCHES_PER_SIDE, _PATCHES_PER_SIDE, generator=generator)
+    patches = nn.functional.interpolate(colours, image_shape[1:])
     return torch.cat([noise, patches])
 
 
 def _summarize(output: Tensor) -> list[float]:
-    """Return the logarithm of a tensor's size, and a random projection of it. Both are of the order of 1."""
+    """Return the logarithm of a tensor's norm, and a random projection of it. Both are of the order of 1."""
     values = output.detach().double().flatten().nan_to_num(0, 0, 0)
-    norm = float(values.norm()) + 1e-12
+    norm = float(values.norm()) + _SMALLEST_NORM
     signs = torch.randint(2, values.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
-    return [round(math.log(norm), 5), round(float((values * signs).sum()) / norm, 5)]
+    projection = float((values * signs).sum()) / norm
+    return [round(math.log(norm), _DECIMALS), round(projection, _DECIMALS)]

@@ -1,4 +1,4 @@
-"""The files that a command hands over. One that the user has changed is never overwritten.
+"""Writing a command's results. A file that the user has changed is never overwritten.
 
 `written.json` holds a hash of each file as it was written, which is how a later command sees a change.
 """
@@ -9,11 +9,11 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 
 from shrinker.core import CourseError, write_atomically
 from shrinker.core.errors import resource_failures_explained
+from shrinker.core.files import next_free_path
 
 RECORD = "written.json"
 EARLIER = "earlier"
@@ -36,7 +36,7 @@ class Outputs:
     def require_unchanged(self, names: Iterable[str]) -> None:
         """Refuse if the user has changed one of these files. Call it before the work, so that no time is lost."""
         for name in names:
-            if name in self._hashes and not self._may_replace(name):
+            if name in self._hashes and not self._may_replace(self.folder / name):
                 raise CourseError(
                     f"{self.folder / name} was changed after it was written, and this command would replace it.\n"
                     "Rename it or move it, and repeat the command."
@@ -55,39 +55,39 @@ class Outputs:
 
     @contextmanager
     def file(self, name: str) -> Iterator[Path]:
-        """Give a path to write, which becomes the file `name` when the block ends well."""
+        """Yield a temporary path to write. It becomes the file `name` if the block ends without an error."""
         with self._draft(name) as draft:
             yield draft
             self.require_unchanged([name])
+            path = self.folder / name
             content_hash = _hash(draft)
-            if not self._may_replace(name) and _hash(self.folder / name) != content_hash:
-                self._keep_earlier(name)
-            self._place(draft, name, content_hash)
+            if not self._may_write(path, content_hash):
+                self._move_to_earlier(path)
+            self._move_into_place(draft, path, content_hash)
 
     @contextmanager
     def trainable(self, name: str) -> Iterator[Path]:
-        """Give a path to write a checkpoint to, as a file or a folder. Afterwards `name_of` says where it went.
+        """Yield a path to write a checkpoint to, as a file or a folder. Afterwards `name_of` says where it went.
 
         Users train a checkpoint further and save it in place. Theirs then stays, and ours gets the next free name.
         """
         with self._draft(name) as draft:
             yield draft
             content_hash = _hash(draft)
-            chosen = next(
-                option
-                for option in _numbered(name)
-                if self._may_replace(option) or _hash(self.folder / option) == content_hash
+            path = next_free_path(self.folder / name, lambda candidate: self._may_write(candidate, content_hash))
+            self._move_into_place(draft, path, content_hash)
+        if path.name != name:
+            self.notes.append(
+                f"{name} may hold your own changes, so it was left as it is. This result is in {path.name}."
             )
-            self._place(draft, chosen, content_hash)
-        if chosen != name:
-            self.notes.append(f"{name} may hold your own changes, so it was left as it is. This result is in {chosen}.")
 
     def name_of(self, name: str) -> str:
         """Return the name under which the checkpoint `name` was last written."""
-        return next(option for option in _numbered(name) if self._may_replace(option))
+        return next_free_path(self.folder / name, self._may_replace).name
 
     @contextmanager
     def _draft(self, name: str) -> Iterator[Path]:
+        """Yield a path in a scratch folder. That is on the same disk, so that moving the draft is atomic."""
         scratch = self.folder / f".{uuid.uuid4().hex}.draft"
         try:
             with resource_failures_explained():
@@ -96,27 +96,32 @@ class Outputs:
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
-    def _may_replace(self, name: str) -> bool:
-        path = self.folder / name
-        return not path.exists() or (name in self._hashes and _hash(path) in self._hashes[name])
+    def _may_replace(self, path: Path) -> bool:
+        """Return whether `path` is missing, or is still as it was written."""
+        if not path.exists():
+            return True
+        return path.name in self._hashes and _hash(path) in self._hashes[path.name]
 
-    def _keep_earlier(self, name: str) -> None:
+    def _may_write(self, path: Path, content_hash: str) -> bool:
+        """Return whether writing content with this hash to `path` loses nothing of the user's."""
+        return self._may_replace(path) or _hash(path) == content_hash
+
+    def _move_to_earlier(self, path: Path) -> None:
         """Move aside a file that has no hash. Release 2 stored none, so a change to its files cannot be seen."""
         earlier = self.folder / EARLIER
         earlier.mkdir(exist_ok=True)
-        (self.folder / name).rename(
-            next(earlier / option for option in _numbered(name) if not (earlier / option).exists())
-        )
+        path.rename(next_free_path(earlier / path.name))
         note = f"The files of the last command were moved to {EARLIER}/, in case you have changed them."
         if note not in self.notes:
             self.notes.append(note)
 
-    def _place(self, draft: Path, name: str, content_hash: str) -> None:
-        path = self.folder / name
+    def _move_into_place(self, draft: Path, path: Path, content_hash: str) -> None:
+        """Replace `path` with `draft`, and record its hash."""
+        name = path.name
         # Both hashes count until the new file is in place, so that an interruption does not look like a change.
         self._record(name, [*self._hashes.get(name, []), content_hash])
         if not path.exists() or _hash(path) != content_hash:
-            if path.is_dir():
+            if path.is_dir():  # a folder cannot be replaced, so it is deleted with the scratch folder
                 path.rename(draft.with_name("replaced"))
             draft.replace(path)
         self._record(name, [content_hash])
@@ -124,13 +129,6 @@ class Outputs:
     def _record(self, name: str, hashes: list[str]) -> None:
         self._hashes[name] = hashes
         write_atomically(self.folder / RECORD, json.dumps(self._hashes, indent=2).encode())
-
-
-def _numbered(name: str) -> Iterator[str]:
-    """Yield model.safetensors, model-2.safetensors, model-3.safetensors and so on."""
-    yield name
-    for number in count(2):
-        yield f"{Path(name).stem}-{number}{Path(name).suffix}"
 
 
 def _hash(path: Path) -> str:

@@ -13,24 +13,29 @@ from shrinker.folders.fingerprint import agrees_with_file
 from shrinker.runtimes.base import Signature
 from shrinker.runtimes.onnx.session import OnnxModel
 
+_CHECKPOINT_FORMAT = 2
+
 
 def is_same_job(model: nn.Module, signature: Signature, flip: bool, folder: Path) -> bool:
     """Return whether the search in `folder` started from this model. Release 2 always mirrored the images."""
     if not (folder / TRIALS).exists() or not (folder / ORIGINAL).exists():
         return True  # nothing would be reused
-    stored_classes = OnnxModel(folder / ORIGINAL).session.get_modelmeta().custom_metadata_map["classes"]
-    has_same_classes = json.loads(stored_classes) == list(signature.output_names)
+    metadata = OnnxModel(folder / ORIGINAL).session.get_modelmeta().custom_metadata_map
+    has_same_classes = json.loads(metadata["classes"]) == list(signature.output_names)
     return flip and has_same_classes and agrees_with_file(model, folder / ORIGINAL, signature.input_shape)
 
 
 def holds_weights_of(original: nn.Module, checkpoints: Sequence[Path], path: Path) -> bool:
     """Return whether the checkpoint at `path` holds the weights of the original, or of one of `checkpoints`."""
-    known = {digest(original.state_dict()), *map(_weights_hash, checkpoints)}
-    return _weights_hash(path) in known - {None}
+    known_hashes = {digest(original.state_dict()), *map(_weights_hash, checkpoints)}
+    stored_hash = _weights_hash(path)
+    return stored_hash is not None and stored_hash in known_hashes
 
 
 def _weights_hash(path: Path) -> str | None:
+    """Return the checksum of the checkpoint at `path`, or None if it is no checkpoint of release 2."""
     try:
-        return str(read_tensors(path, "checkpoint", 2)[1]["sha256"])
+        _, fields = read_tensors(path, "checkpoint", _CHECKPOINT_FORMAT)
     except CourseError:  # the user has saved something else there
         return None
+    return str(fields["sha256"])

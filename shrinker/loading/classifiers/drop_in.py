@@ -8,12 +8,14 @@ from shrinker.layers.own import OwnNetwork
 
 
 def in_place_of(given: nn.Module, result: OwnNetwork) -> nn.Module:
-    """Return the network inside `result`, on the device and in the precision of `given`. This uses `result` up.
+    """Return the network inside `result`, on the device and in the precision of `given`.
 
-    The wrapper's normalisation is left out, because the user's own code already does that.
+    The wrapper's normalisation is left out, because the user's own code already does that. The network is changed in
+    place, so `result` must not be used afterwards.
     """
     network = result.network
-    if size := resolution.describe(result).get("normalize"):
+    if size := resolution.describe(result).get("normalize"):  # a lower resolution moves to the network's own input
         resolution.convert(network, {"": size})
-    precision = next((weight.dtype for weight in given.parameters() if weight.is_floating_point()), None)
+    float_types = [weight.dtype for weight in given.parameters() if weight.is_floating_point()]
+    precision = float_types[0] if float_types else None
     return network.to(device_of(given), precision).eval()

@@ -1,8 +1,8 @@
 """Building a user's network from a function, a torchvision name, "file.py:function", the hub or a folder."""
 
 import inspect
-from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 from torch import nn
@@ -11,20 +11,30 @@ from torch.nn.utils import prune
 from shrinker.core import CourseError, user_path
 from shrinker.core.devices import seeded
 from shrinker.core.errors import cause_of, raise_if_out_of_resources
-from shrinker.loading.classifiers.pretrained import HUB, load_pretrained
+from shrinker.loading.classifiers.pretrained import load_pretrained
 from shrinker.loading.classifiers.user_modules import imported
+from shrinker.loading.hub import HUB
 
 Factory = str | Callable[..., nn.Module]
+"""A function that builds a network, or a name that `build` understands."""
 
 
 def is_torchvision_name(name: str) -> bool:
+    """Return whether torchvision has a classifier of this name."""
     from torchvision import models
 
     return name in models.list_models(models)
 
 
+def names_pretrained(name: object) -> bool:
+    """Return whether `name` is "hf:OWNER/MODEL" or a folder. A torchvision name wins over a folder of that name."""
+    if not isinstance(name, str) or is_torchvision_name(name):
+        return False
+    return name.startswith(HUB) or user_path(name).is_dir()
+
+
 def source_of(factory: Factory) -> str:
-    """A name for messages and checkpoints, without the folders of this computer."""
+    """Return the factory's name for messages and checkpoints, without the folders of this computer."""
     if not isinstance(factory, str):
         return f"{getattr(factory, '__name__', 'a function')}()"
     if names_pretrained(factory):
@@ -32,24 +42,18 @@ def source_of(factory: Factory) -> str:
     return factory.replace("\\", "/").rpartition("/")[2]
 
 
-def names_pretrained(name: object) -> bool:
-    """Whether it is "hf:OWNER/NAME" or a folder."""
-    return (
-        isinstance(name, str) and not is_torchvision_name(name) and (name.startswith(HUB) or user_path(name).is_dir())
-    )
-
-
 def build(factory: Factory, classes: int, seed: int = 0) -> nn.Module:
-    """Call a function, a torchvision name or "file.py:function", with `num_classes` if it takes that."""
+    """Return the factory's network, in float32 and without pruning masks or DataParallel.
+
+    A function gets `classes` as `num_classes`, if it takes that argument.
+    """
     if names_pretrained(factory):
         return load_pretrained(str(factory)).network
-    with ExitStack() as open_files:
-        function = _function(factory, open_files) if isinstance(factory, str) else factory
+    with _function_of(factory) as function:
         try:
-            takes = inspect.signature(function).parameters.values()
-            wants_classes = any(taken.name == "num_classes" or taken.kind is taken.VAR_KEYWORD for taken in takes)
+            arguments = {"num_classes": classes} if _takes_num_classes(function) else {}
             with seeded(seed):
-                network = function(num_classes=classes) if wants_classes else function()
+                network = function(**arguments)
         except Exception as error:  # the user's own code
             raise_if_out_of_resources(error)
             raise CourseError(
@@ -58,35 +62,54 @@ def build(factory: Factory, classes: int, seed: int = 0) -> nn.Module:
             ) from error
     if not isinstance(network, nn.Module):
         raise CourseError(f"{source_of(factory)} returned a {type(network).__name__}.\nHave it return an nn.Module.")
-    for layer in network.modules():
-        for name in masked_names(
-            dict(layer.named_parameters(recurse=False)) | dict(layer.named_buffers(recurse=False))
-        ):
-            prune.remove(layer, name)
-    return (network.module if isinstance(network, nn.DataParallel) else network).float()
+    _apply_pruning_masks(network)
+    if isinstance(network, nn.DataParallel):
+        network = network.module
+    return network.float()
 
 
 def masked_names(tensors: Collection[str]) -> list[str]:
-    """The weights that `torch.nn.utils.prune` has split into NAME_orig and NAME_mask."""
-    return [name.removesuffix("_mask") for name in tensors if name.endswith("_mask") and f"{name[:-5]}_orig" in tensors]
+    """Return the names of the weights that `torch.nn.utils.prune` has split into NAME_orig and NAME_mask."""
+    with_mask = [name.removesuffix("_mask") for name in tensors if name.endswith("_mask")]
+    return [name for name in with_mask if f"{name}_orig" in tensors]
 
 
-def _function(name: str, open_files: ExitStack) -> Callable[..., nn.Module]:
-    """Return the function of that name. It can import the neighbours of its file until `open_files` closes."""
+def _apply_pruning_masks(network: nn.Module) -> None:
+    """Make the masks of `torch.nn.utils.prune` permanent, so that every weight is a plain parameter."""
+    for layer in network.modules():
+        tensors = dict(layer.named_parameters(recurse=False)) | dict(layer.named_buffers(recurse=False))
+        for name in masked_names(tensors):
+            prune.remove(layer, name)
+
+
+def _takes_num_classes(function: Callable[..., nn.Module]) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return any(parameter.name == "num_classes" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+
+@contextmanager
+def _function_of(factory: Factory) -> Iterator[Callable[..., nn.Module]]:
+    """Yield the function that `factory` names. Inside the block it can import the modules beside its file."""
+    if not isinstance(factory, str):
+        yield factory
+        return
     from torchvision import models
 
-    if is_torchvision_name(name):
-        builder: Callable[..., nn.Module] = models.get_model_builder(name)
-        return builder
-    file, _, function = name.rpartition(":")
+    if is_torchvision_name(factory):
+        yield models.get_model_builder(factory)
+        return
+    file, _, function_name = factory.rpartition(":")
     if not file.endswith(".py"):
-        close = get_close_matches(name, models.list_models(models), 1)
+        similar = get_close_matches(factory, models.list_models(models), n=1)
+        suggestion = similar[0] if similar else "baseline or resnet18"
         raise CourseError(
-            f"{name} is neither a checkpoint file, a reference checkpoint, a torchvision model nor FILE.py:FUNCTION.\n"
-            f"Check the path, or name one such as {close[0] if close else 'baseline or resnet18'}."
+            f"{factory} is neither a checkpoint file, a reference checkpoint, a torchvision model nor "
+            f"FILE.py:FUNCTION.\nCheck the path, or name one such as {suggestion}."
         )
-    found = getattr(open_files.enter_context(imported(user_path(file))), function, None)
-    if not callable(found):
-        raise CourseError(f"{file} has no function or class {function!r}.\nName the one that builds your network.")
-    factory: Callable[..., nn.Module] = found
-    return factory
+    with imported(user_path(file)) as module:
+        function = getattr(module, function_name, None)
+        if not callable(function):
+            raise CourseError(
+                f"{file} has no function or class {function_name!r}.\nName the one that builds your network."
+            )
+        yield function

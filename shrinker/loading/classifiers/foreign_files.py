@@ -16,11 +16,13 @@ _EXPORTED = {
     ".pt2": "an exported PyTorch program",
 }
 _OTHER_FRAMEWORKS = {
-    **dict.fromkeys((".h5", ".hdf5", ".keras"), "a Keras file"),
+    ".h5": "a Keras file",
+    ".hdf5": "a Keras file",
+    ".keras": "a Keras file",
     ".pb": "a TensorFlow file",
     ".msgpack": "a Flax file",
 }
-_PYTORCH = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
+_PYTORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
 
 
 def refuse_other_formats(path: Path) -> None:
@@ -47,13 +49,14 @@ def refuse_foreign_model(path: Path) -> None:
     """Refuse a file that is plainly no checkpoint of the course. A damaged checkpoint is left to its reader."""
     try:
         with safe_open(path, framework="pt") as file:
-            if "kind" in (file.metadata() or {}):
+            if "kind" in (file.metadata() or {}):  # `write_tensors` wrote it
                 return
         holds_weights = True
     except (SafetensorError, OSError):
         refuse_other_formats(path)
-        holds_weights = path.suffix.lower() in _PYTORCH or path.name.endswith(".pth.tar")
-    if (holds_weights or path.name == "config.json") and path.with_name("config.json").is_file():
+        holds_weights = path.suffix.lower() in _PYTORCH_SUFFIXES or path.name.endswith(".pth.tar")
+    may_be_part_of_model = holds_weights or path.name == "config.json"
+    if may_be_part_of_model and path.with_name("config.json").is_file():
         raise CourseError(
             f"{path} is only one part of a model, and its config.json lies beside it.\n"
             f"Name the folder: --model {path.parent}. For a network of your own, give this file as --weights."

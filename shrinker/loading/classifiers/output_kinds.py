@@ -1,4 +1,4 @@
-"""Without labels, only the outputs themselves can show that they are not a classifier's."""
+"""Telling from a model's outputs that it is no classifier. Without labels, nothing else would show it."""
 
 import torch
 from torch import Tensor
@@ -6,9 +6,11 @@ from torch import Tensor
 from shrinker.core import CourseError
 from shrinker.loading.images.loaders import ONLY_CLASSIFIERS
 
+_TOLERANCE = 1e-3
 _FEWEST_FEATURES = 16
+"""An embedding has at least this many."""
 _LEAST_CONFIDENCE = 0.2
-"""A trained classifier gives its answer more than this probability, on average, on the images that it is made for."""
+"""A trained classifier gives its top class more than this probability, on average, on images that it is made for."""
 
 
 def require_class_scores(outputs: Tensor, source: str, has_class_names: bool) -> None:
@@ -34,14 +36,16 @@ def require_class_scores(outputs: Tensor, source: str, has_class_names: bool) ->
 def _other_kind(outputs: Tensor) -> str | None:
     """Describe what the outputs are, if they are neither logits nor the probabilities of exclusive classes."""
     ones = torch.ones(len(outputs))
-    if outputs.min() >= 0 and torch.allclose(outputs.sum(dim=1), ones, atol=1e-3):
+    are_never_negative = bool(outputs.min() >= 0)
+    if are_never_negative and torch.allclose(outputs.sum(dim=1), ones, atol=_TOLERANCE):
         return None
-    if torch.allclose(outputs.norm(dim=1), ones, atol=1e-3):
+    if torch.allclose(outputs.norm(dim=1), ones, atol=_TOLERANCE):
         return "have the length 1, so they are an embedding"
-    if outputs.min() >= 0 and outputs.max() <= 1:
+    if are_never_negative and outputs.max() <= 1:
         return "lie between 0 and 1 and do not add up to 1, as in multi-label classification or regression"
-    if outputs.min() >= 0:
+    if are_never_negative:
         return "are never negative, so they look like an embedding or like quantities, as in regression"
-    if outputs.shape[1] >= _FEWEST_FEATURES and outputs.softmax(dim=1).amax(dim=1).mean() < _LEAST_CONFIDENCE:
+    confidence = outputs.softmax(dim=1).amax(dim=1).mean()
+    if outputs.shape[1] >= _FEWEST_FEATURES and confidence < _LEAST_CONFIDENCE:
         return "single out no class, so they look like an embedding, from a network without its classifier head"
     return None

@@ -1,4 +1,4 @@
-"""Random changes to a whole batch at once, on its own device, so that no worker process is needed."""
+"""Data augmentation for a whole batch at once, on its own device, so that no worker process is needed."""
 
 from typing import Protocol
 
@@ -23,21 +23,27 @@ def augment(images: Tensor, *, shift: int = 4, flip: bool = True, cutout: int = 
 
 
 def scaled_down(images: Tensor, progress: float) -> Tensor:
-    """Half the side until `progress` is two thirds, then three quarters of it until 1, and then the whole."""
+    """Return the images at a lower resolution, for progressive resizing.
+
+    They have half their side until `progress` is two thirds, three quarters of it until 1, and then their full size.
+    """
     if progress >= 1:
         return images
-    return F.interpolate(images, scale_factor=0.5 if progress < 2 / 3 else 0.75, mode="bilinear")
+    scale = 0.5 if progress < 2 / 3 else 0.75
+    return F.interpolate(images, scale_factor=scale, mode="bilinear")
 
 
 def _grey_out_squares(images: Tensor, side: int) -> Tensor:
-    """Cutout (DeVries and Taylor, 2017). A square may hang over the edge."""
+    """Make a random square of each image grey: Cutout (DeVries and Taylor, 2017). It may hang over the edge."""
 
     def random_band(length: int) -> Tensor:
         start = torch.randint(length, (len(images), 1), device=images.device) - side // 2
         offset = torch.arange(length, device=images.device) - start
         return (offset >= 0) & (offset < side)
 
-    square = random_band(images.shape[2])[:, None, :, None] & random_band(images.shape[3])[:, None, None, :]
+    rows = random_band(images.shape[2])  # (images, height)
+    columns = random_band(images.shape[3])  # (images, width)
+    square = rows[:, None, :, None] & columns[:, None, None, :]
     return torch.where(square, 0.5, images)
 
 

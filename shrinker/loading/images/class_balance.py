@@ -16,7 +16,8 @@ _REPEATED_TO = 0.5
 def rare_classes(labels: Tensor) -> list[int]:
     """Return the numbers of the classes that have far fewer images than the average class."""
     classes, counts = labels.unique(return_counts=True)
-    return classes[counts < _RARE_BELOW * len(labels) / len(classes)].tolist()
+    rare_below = _RARE_BELOW * len(labels) / len(classes)
+    return classes[counts < rare_below].tolist()
 
 
 def with_rare_classes_repeated(labels: Tensor) -> Tensor:
@@ -25,12 +26,13 @@ def with_rare_classes_repeated(labels: Tensor) -> Tensor:
     if not rare:
         return torch.arange(len(labels))
     classes = labels.unique().tolist()
-    wanted = round(_REPEATED_TO * len(labels) / len(classes))
-    indices, positions = [], []
+    repeated_count = round(_REPEATED_TO * len(labels) / len(classes))
+    indices = []
+    positions = []  # from 0 to 1 within each class, so that sorting by them interleaves the classes
     for label in classes:
         members = (labels == label).nonzero().flatten()
         if label in rare:
-            members = members[torch.arange(wanted) % len(members)]
+            members = members[torch.arange(repeated_count) % len(members)]
         indices.append(members)
         positions.append(torch.arange(len(members)) / len(members))
     return torch.cat(indices)[torch.cat(positions).argsort(stable=True)]
@@ -46,13 +48,15 @@ def with_rare_classes_protected(data: ImageData) -> ImageData:
 
 def in_turns(labels: Tensor) -> Tensor:
     """Return the images' indices with the classes taking turns, so that the first of them are a balanced sample."""
-    turns = torch.empty_like(labels)
+    rank_in_class = torch.empty_like(labels)
     for label in labels.unique():
-        turns[labels == label] = torch.arange(int((labels == label).sum()))
-    return turns.argsort(stable=True)
+        is_member = labels == label
+        rank_in_class[is_member] = torch.arange(int(is_member.sum()))
+    return rank_in_class.argsort(stable=True)
 
 
 def representative_sample(split: Split, count: int) -> Tensor:
     """Return `count` images in [0, 1], in which no class is very rare. If there are too few, they repeat."""
     order = with_rare_classes_repeated(split.labels)
-    return split.images[order[torch.arange(count) % len(order)]] / 255
+    chosen = order[torch.arange(count) % len(order)]
+    return split.images[chosen] / 255

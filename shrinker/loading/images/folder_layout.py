@@ -5,7 +5,7 @@ import sys
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from shrinker.core import CourseError
@@ -13,44 +13,49 @@ from shrinker.loading.images.image_files import SUFFIXES
 from shrinker.loading.images.split_names import USUAL_NAMES, split_named
 
 MAX_FILES = 200_000
-LAYOUT = "Give each class a folder of its own, with or without train, val and test folders above them."
-_TABLES = (".csv", ".tsv", ".xlsx", ".jsonl")
-_LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "$recycle.bin", "system volume information", "icon\r"}
+LAYOUT_ADVICE = "Give each class a folder of its own, with or without train, val and test folders above them."
+_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl")
+_SYSTEM_NAMES = {
+    *("__macosx", "icon\r"),  # macOS
+    *("thumbs.db", "desktop.ini", "$recycle.bin", "system volume information"),  # Windows
+    "__pycache__",
+}
+_MOST_LISTED_NAMES = 10
 
 Layout = dict[str, dict[str, list[Path]]]
+"""The files by split, and then by class."""
 
 
 def clean_name(name: str) -> str:
-    """macOS stores an accent apart from its letter, and an old archive may leave bytes that are not text."""
+    """Return a file name as valid Unicode in one normal form.
+
+    macOS stores an accent apart from its letter, and an old archive may leave bytes that are not text.
+    """
     return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
 
 
 def scan(root: Path, given_classes: Collection[str] = ()) -> Layout:
-    """The files of each class in each split. Without split folders, everything is "train"."""
-    folders = _unwrapped(root)
-    are_given_classes = {clean_name(folder.name) for folder in folders} == set(given_classes)
-    if not are_given_classes and (splits := _split_folders(folders)):
-        classes = {split: _unwrapped(folder) for split, folder in splits.items()}
-    else:
-        classes = {"train": folders}
-        _require_classes(folders, are_given_classes)
-    layout: Layout = {split: {} for split in classes}
-    room = MAX_FILES
-    for split, class_folders in classes.items():
-        for folder in class_folders:
-            files = files_in(folder, root, room)
-            room -= len(files)
+    """Return the files of each class in each split. Without split folders, everything is in "train"."""
+    top_folders = _unwrapped(root)
+    class_folders = _class_folders_by_split(top_folders, given_classes)
+    layout: Layout = {split: {} for split in class_folders}
+    files_left = MAX_FILES
+    for split, folders in class_folders.items():
+        for folder in folders:
+            files = files_in(folder, root, files_left)
+            files_left -= len(files)
             layout[split].setdefault(clean_name(folder.name), []).extend(files)
     _require_same_classes(root, layout)
-    places = {each.parent for class_folders in (folders, *classes.values()) for each in class_folders} | {root}
-    if loose := [each for place in sorted(places) for each in _entries(place) if each.suffix.lower() in SUFFIXES]:
-        example = clean_name(str(loose[0].relative_to(root)))
-        print(f"Images in no class folder are left out: {len(loose):,}, such as {example}.", file=sys.stderr)
+    parents = {folder.parent for folder in chain(top_folders, *class_folders.values())}
+    _warn_of_loose_images(root, parents | {root})
     return layout
 
 
 def has_classes(root: Path) -> bool:
-    """False if the images lie loose: in `root`, in a single folder, or in folders that are named as splits."""
+    """Return whether the images are in class folders.
+
+    They are not if they lie in `root` itself, in a single folder, or directly in folders that are named as splits.
+    """
     folders = _unwrapped(root)
     if any(map(_subfolders, folders)) or (len(folders) > 1 and not _are_splits(folders)):
         return True
@@ -58,8 +63,26 @@ def has_classes(root: Path) -> bool:
     return False
 
 
+def files_in(folder: Path, root: Path, limit: int) -> list[Path]:
+    """Return the files at any depth below `folder`. With more than `limit`, the data set at `root` is refused."""
+    files = list(islice(_walk(folder), limit + 1))
+    if len(files) > limit:
+        raise CourseError(f"{root} holds more than {MAX_FILES:,} files.\nName a folder with a sample of them.")
+    return files
+
+
+def _class_folders_by_split(top_folders: list[Path], given_classes: Collection[str]) -> dict[str, list[Path]]:
+    """Decide whether the top folders are splits or classes, and return the class folders of each split."""
+    if {clean_name(folder.name) for folder in top_folders} == set(given_classes):
+        return {"train": top_folders}
+    if splits := _split_folders(top_folders):
+        return {split: _unwrapped(folder) for split, folder in splits.items()}
+    _require_classes(top_folders)
+    return {"train": top_folders}
+
+
 def _unwrapped(folder: Path) -> list[Path]:
-    """The folders in it. Unpacking an archive often adds a level."""
+    """Return the subfolders, below any levels that have only one folder. Unpacking an archive often adds such."""
     folders = _subfolders(folder)
     while len(folders) == 1 and _subfolders(folders[0]):
         folders = _subfolders(folders[0])
@@ -67,16 +90,17 @@ def _unwrapped(folder: Path) -> list[Path]:
 
 
 def _are_splits(folders: Sequence[Path]) -> bool:
-    """Each is named as another split, which `freight_train` and `toy_train` are not."""
-    return len({split_named(folder.name) for folder in folders} - {None}) == len(folders)
+    """Return whether each folder is named as a different split. `freight_train` and `toy_train` are not."""
+    splits = {split_named(folder.name) for folder in folders} - {None}
+    return len(splits) == len(folders)
 
 
 def _split_folders(folders: Sequence[Path]) -> dict[str, Path]:
-    """Empty if they are not splits. A class may well be called "train", but it then has no folders in it."""
-    named = folders if _are_splits(folders) else _sure_splits(folders)
-    splits = {str(split_named(folder.name)): folder for folder in named}
-    if not any(map(_subfolders, named)):
+    """Return the folder of each split, or nothing if the folders are not splits."""
+    named = folders if _are_splits(folders) else _certain_splits(folders)
+    if not any(map(_subfolders, named)):  # a class may be called "train", but it then has no folders in it
         return {}
+    splits = {str(split_named(folder.name)): folder for folder in named}
     if "train" in splits and len(splits) == len(folders):
         return splits
     raise CourseError(
@@ -85,7 +109,7 @@ def _split_folders(folders: Sequence[Path]) -> dict[str, Path]:
     )
 
 
-def _sure_splits(folders: Sequence[Path]) -> list[Path]:
+def _certain_splits(folders: Sequence[Path]) -> list[Path]:
     """Return the folders that are splits although others beside them are not.
 
     A word for a split may be a class in another language, so such folders count only if they hold the same classes.
@@ -94,33 +118,39 @@ def _sure_splits(folders: Sequence[Path]) -> list[Path]:
     contents = {folder: _listed(_unwrapped(folder)) for folder in named}
     for folder in named:
         alike = [other for other in named if contents[other] == contents[folder]]
-        if contents[folder] and len({split_named(other.name) for other in alike}) > 1:
+        splits = {split_named(other.name) for other in alike}
+        if contents[folder] and len(splits) > 1:
             return alike
     return [folder for folder in folders if folder.name.lower() in USUAL_NAMES]
 
 
 def _why_not_splits(folders: Sequence[Path]) -> str:
     if unknown := [folder for folder in folders if not split_named(folder.name)]:
-        return f"no split is known by the name {_listed(unknown[:1])}"
+        return f"no split is known by the name {clean_name(unknown[0].name)}"
     split, count = Counter(split_named(folder.name) for folder in folders).most_common(1)[0]
     if count > 1:
-        return f"{_listed([folder for folder in folders if split_named(folder.name) == split])} all mean {split}"
+        synonyms = [folder for folder in folders if split_named(folder.name) == split]
+        return f"{_listed(synonyms)} all mean {split}"
     return "none of them is for training"
 
 
-def _require_classes(folders: Sequence[Path], are_vouched_for: bool) -> None:
-    if len(folders) < 2 or are_vouched_for:
+def _require_classes(folders: Sequence[Path]) -> None:
+    """Refuse folders that would be read as classes, but that look like something else."""
+    if len(folders) < 2:  # refused later, with a better message
         return
     if _are_splits(folders):
         _refuse_labels_in_a_table(folders[0].parent)
-        raise CourseError(f"The images lie loose in {_listed(folders)}, so they have no labels.\n{LAYOUT}")
-    inner = [_unwrapped(each) for each in folders]
-    if all(len(each) > 1 and _are_splits(each) for each in inner):
-        pooled = f"The folders {_listed(inner[0])} in each class are pooled and split anew."
+        raise CourseError(f"The images lie loose in {_listed(folders)}, so they have no labels.\n{LAYOUT_ADVICE}")
+
+    contents = [_unwrapped(folder) for folder in folders]
+    if all(len(inner) > 1 and _are_splits(inner) for inner in contents):
+        pooled = f"The folders {_listed(contents[0])} in each class are pooled and split anew."
         print(f"{pooled} To keep them, put them above the classes.", file=sys.stderr)
         return
-    contents = Counter(_listed(each) for each in inner if len(each) > 1 and not _are_splits(each))
-    for names, count in contents.most_common(1):
+
+    # If most folders hold the same subfolders, those may be the real classes.
+    listings = Counter(_listed(inner) for inner in contents if len(inner) > 1 and not _are_splits(inner))
+    for names, count in listings.items():
         if count > len(folders) / 2:
             raise CourseError(
                 f"Of {_listed(folders)} in {folders[0].parent}, {count} hold the same folders ({names}), so it is "
@@ -130,61 +160,71 @@ def _require_classes(folders: Sequence[Path], are_vouched_for: bool) -> None:
 
 
 def _refuse_labels_in_a_table(folder: Path) -> None:
-    if tables := [each for each in _entries(folder) if each.suffix.lower() in _TABLES]:
+    if tables := [entry for entry in _entries(folder) if entry.suffix.lower() in _TABLE_SUFFIXES]:
         raise CourseError(
             f"The labels of the images in {folder} seem to be in {_listed(tables)}, and only folder names are read "
-            f"as labels.\n{LAYOUT} To shrink without labels, name a folder that has images alone."
+            f"as labels.\n{LAYOUT_ADVICE} To shrink without labels, name a folder that has images alone."
         )
 
 
-def _listed(paths: Sequence[Path]) -> str:
-    return ", ".join(clean_name(each.name) for each in paths[:10]) + "…" * (len(paths) > 10)
-
-
-def files_in(folder: Path, root: Path, room: int) -> list[Path]:
-    files = list(islice(_files(folder), room + 1))
-    if len(files) > room:
-        raise CourseError(f"{root} holds more than {MAX_FILES:,} files.\nName a folder with a sample of them.")
-    return files
-
-
 def _require_same_classes(root: Path, layout: Layout) -> None:
-    names = set(layout["train"])
-    if len(names) < 2:
-        found = f"only one class, {min(names)!r}" if names else "no folders of images"
-        raise CourseError(f"{root} holds {found}, and a classifier needs at least two.\n{LAYOUT}")
+    """Refuse fewer than two classes, and splits whose classes differ."""
+    train_classes = set(layout["train"])
+    if len(train_classes) < 2:
+        found = f"only one class, {min(train_classes)!r}" if train_classes else "no folders of images"
+        raise CourseError(f"{root} holds {found}, and a classifier needs at least two.\n{LAYOUT_ADVICE}")
     for split, classes in layout.items():
-        lacks, extra = sorted(names - set(classes)), sorted(set(classes) - names)
-        if lacks or extra:
-            causes = [
-                f"{verb} {', '.join(map(repr, each))}" for verb, each in (("lacks", lacks), ("adds", extra)) if each
-            ]
+        causes = []
+        if missing := sorted(train_classes - set(classes)):
+            causes.append(f"lacks {', '.join(map(repr, missing))}")
+        if extra := sorted(set(classes) - train_classes):
+            causes.append(f"adds {', '.join(map(repr, extra))}")
+        if causes:
             raise CourseError(
                 f"The classes in {root} differ between the splits: beside train, {split} {' and '.join(causes)}.\n"
                 f"Give every split the same class folders, or move the {split} folder away."
             )
 
 
+def _warn_of_loose_images(root: Path, folders: Collection[Path]) -> None:
+    """Tell the user of images that lie directly in `folders`, which are above the classes."""
+    loose = []
+    for folder in sorted(folders):
+        loose += [entry for entry in _entries(folder) if entry.suffix.lower() in SUFFIXES]
+    if loose:
+        example = clean_name(str(loose[0].relative_to(root)))
+        print(f"Images in no class folder are left out: {len(loose):,}, such as {example}.", file=sys.stderr)
+
+
+def _listed(paths: Sequence[Path]) -> str:
+    """Return the first few names, with commas."""
+    names = ", ".join(clean_name(path.name) for path in paths[:_MOST_LISTED_NAMES])
+    return f"{names}…" if len(paths) > _MOST_LISTED_NAMES else names
+
+
 def _entries(folder: Path) -> list[Path]:
+    """Return a folder's entries by name, without hidden ones and those that an operating system left."""
     try:
         names = sorted(entry.name for entry in folder.iterdir())
     except OSError as error:
         raise CourseError(f"Cannot read {folder}: {error.strerror}.\nCheck its permissions.") from error
-    litter = {
-        name for name in names if name.startswith(".") or name.lower() in _LITTER or name.endswith("Zone.Identifier")
-    }
-    return [folder / name for name in names if name not in litter]
+    return [folder / name for name in names if not _is_ignored(name)]
+
+
+def _is_ignored(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _SYSTEM_NAMES or name.endswith("Zone.Identifier")
 
 
 def _subfolders(folder: Path) -> list[Path]:
     return [entry for entry in _entries(folder) if entry.is_dir()]
 
 
-def _files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    if folder.resolve() in above:  # a link that leads back up
+def _walk(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Yield the files at any depth below `folder`. Links are followed."""
+    if folder.resolve() in ancestors:  # a link that leads back up
         return
     for entry in _entries(folder):
         if entry.is_dir():
-            yield from _files(entry, (*above, folder.resolve()))
-        elif entry.is_file() or not entry.exists():  # a broken link is worth a mention, and a pipe would hang
+            yield from _walk(entry, (*ancestors, folder.resolve()))
+        elif entry.is_file() or not entry.exists():  # a broken link is reported later, and reading a pipe would hang
             yield entry

@@ -1,4 +1,4 @@
-"""One image file, as people really keep them, to 8-bit RGB pixels."""
+"""Decoding one image file of any common kind to 8-bit RGB pixels, resized and cropped."""
 
 import os
 import warnings
@@ -19,8 +19,19 @@ MAX_PIXELS = 120_000_000
 # Pillow knows more, but some of them start other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif", ".heic")
+# Pictures that cannot be read here, and that the user would miss if they were skipped in silence.
 _FOREIGN = (".heic", ".heif", ".jxl", ".jp2", ".dcm", ".psd", ".cr2", ".cr3", ".nef", ".arw", ".dng", ".orf", ".raf")
-_WHITES = {"F": (1, 255, 1023, 4095, 16383, 65535), "I": (255, 1023, 4095, 16383, 65535)}
+_HEIC_SIGNATURES = (b"ftypheic", b"ftypheix", b"ftypmif1")  # bytes 4 to 11 of the file
+
+# Pillow's modes for more than 8 bits start with "F" for floats, and with "I" for integers.
+FULL_RANGE = {"F": 1, "I": 65535}
+"""The value that is white, unless the data shows otherwise."""
+_USUAL_WHITES = {"F": (1, 255, 1023, 4095, 16383, 65535), "I": (255, 1023, 4095, 16383, 65535)}
+_FLOAT_OVERSHOOT = 0.1
+"""Resampling can take a float image beyond its range, by about this fraction."""
+
+DRAFT_FACTOR = 4
+"""A large JPEG decodes far faster at a reduced size. It stays at least this many times as large as the result."""
 
 
 @dataclass(frozen=True)
@@ -40,11 +51,11 @@ class Processor:
 class Framing:
     """How a picture becomes the network's pixels.
 
-    Its central `share` is kept, and is then cropped further, or else `squeezed`.
+    Its central `fraction` is kept. That is cropped to a square, or `squeezed` into one, which changes its aspect ratio.
     With a `processor`, that does the work, and the first three fields only approximate it.
     """
 
-    share: float = 1.0
+    fraction: float = 1.0
     squeezed: bool = False
     method: Image.Resampling = Image.Resampling.BILINEAR
     processor: Processor | None = None
@@ -56,9 +67,11 @@ class Framing:
         return self.processor.size if self.processor else (side, side)
 
     def square(self, image: Image.Image, side: int) -> Image.Image:
+        """Return the picture as a square of `side` pixels, made by Pillow alone."""
         if self.squeezed:
-            image = image.resize((round(side / self.share),) * 2, self.method)
-        return ImageOps.fit(image, (side, side), self.method, bleed=(1 - self.share) / 2)
+            uncropped_side = round(side / self.fraction)
+            image = image.resize((uncropped_side, uncropped_side), self.method)
+        return ImageOps.fit(image, (side, side), self.method, bleed=(1 - self.fraction) / 2)
 
     def pixels(self, image: Image.Image, side: int) -> NDArray[np.uint8]:
         """Return an RGB picture as 3 x height x width pixels."""
@@ -68,29 +81,30 @@ class Framing:
 
 
 CENTRAL_SQUARE = Framing()
-FULL_RANGE = {"F": 1, "I": 65535}
-# A large JPEG decodes far faster at a fraction of its size. It stays this many times as large as the result.
-DRAFT_FACTOR = 4
 
 
 class UnreadableImage(Exception):
-    pass
+    """A file that is damaged or is no image. It is skipped, and the user is told."""
 
 
 class Header(NamedTuple):
+    """What is known of an image before it is decoded."""
+
     short_side: int
     depth: str | None
-    """"I" for whole numbers of more than 8 bits, and "F" for floats."""
+    """None for 8 bits, "I" for larger integers, and "F" for floats."""
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
+    """Open an image. A failure to decode it inside the block becomes `UnreadableImage`."""
     too_large = CourseError(f"{path} has more than {MAX_PIXELS / 1e6:.0f} million pixels.\nShrink it, or move it away.")
     Image.init()
+    formats = [name for name in _FORMATS if name in Image.OPEN]  # an older Pillow lacks AVIF
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"PIL\.")  # about metadata, and a pixel limit of its own
-            with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
+            with Image.open(path, formats=formats) as image:
                 if image.width * image.height > MAX_PIXELS:
                     raise too_large
                 yield image
@@ -104,25 +118,30 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def read_header(path: Path) -> Header:
+    """Return an image's size and depth, without decoding it."""
     with _opened(path) as image:
-        return Header(min(image.size), image.mode[0] if image.mode[0] in _WHITES else None)
+        kind = image.mode[0]
+        return Header(min(image.size), kind if kind in FULL_RANGE else None)
 
 
 def is_foreign_picture(path: Path) -> bool:
-    """A phone's HEIC, which is often named .jpg, a camera's raw file, or the like."""
-    if path.suffix.lower() in _FOREIGN or not os.access(path, os.R_OK):
-        return path.suffix.lower() in _FOREIGN
-    with path.open("rb") as file:
-        return file.read(12)[4:] in (b"ftypheic", b"ftypheix", b"ftypmif1")
+    """Return whether the file is a picture in an unsupported format, such as a camera's raw file or HEIC."""
+    if path.suffix.lower() in _FOREIGN:
+        return True
+    if not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:  # a phone's HEIC file is often named .jpg
+        return file.read(12)[4:] in _HEIC_SIGNATURES
 
 
 def least_white(path: Path, depth: str) -> int:
-    """The smallest of the usual ranges that holds this file's values. Nothing in it says which one is meant."""
+    """Return the smallest usual value for white that covers this file's values. The file does not state its range."""
     with _opened(path) as image:
         values = np.nan_to_num(np.asarray(image))
-    low, high = float(values.min()), float(values.max())
-    slack = 0.1 * (depth == "F")  # resampling overshoots
-    for white in _WHITES[depth]:
+    low = float(values.min())
+    high = float(values.max())
+    slack = _FLOAT_OVERSHOOT if depth == "F" else 0
+    for white in _USUAL_WHITES[depth]:
         if -slack * high <= low and high <= (1 + slack) * white:
             return white
     raise CourseError(
@@ -134,15 +153,17 @@ def least_white(path: Path, depth: str) -> int:
 def read_pixels(path: Path, side: int, framing: Framing = CENTRAL_SQUARE) -> NDArray[np.uint8]:
     """Return the upright picture, 3 x height x width. What is transparent becomes white.
 
-    `engine.usage` writes the same steps for the user, so change both together.
+    tasks/classification/usage.py writes the same steps for the user, so change both together.
     """
     with _opened(path) as image:
         if not framing.processor:
             image.draft(None, (DRAFT_FACTOR * side, DRAFT_FACTOR * side))
         upright = ImageOps.exif_transpose(image) or image
-        if white := {**FULL_RANGE, **framing.whites}.get(upright.mode[0]):  # `convert` would clip these at 255
+        whites = {**FULL_RANGE, **framing.whites}
+        if white := whites.get(upright.mode[0]):  # `convert` would clip these at 255
             values = np.nan_to_num(np.asarray(upright)) / white * 255
             upright = Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
         if upright.has_transparency_data:
-            upright = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA"))
+            background = Image.new("RGBA", upright.size, "white")
+            upright = Image.alpha_composite(background, upright.convert("RGBA"))
         return framing.pixels(upright.convert("RGB"), side)

@@ -16,7 +16,9 @@ class ImageSource:
     place: Path | Callable[[], ImageData]
     """A folder of pictures, or a function that returns a data set."""
     side: int | None
+    """The image size that the user asked for, if any."""
     classes: Sequence[str] | None
+    """The class order that the user gave, if any."""
     has_labels: bool
     """Whether the folder has a subfolder for each class."""
     finish: Callable[[ImageData], ImageData]
@@ -24,6 +26,7 @@ class ImageSource:
 
     @property
     def in_folder(self) -> bool:
+        """Whether the images are files, which can still be read at any size and crop."""
         return isinstance(self.place, Path)
 
     def read(
@@ -33,7 +36,8 @@ class ImageSource:
 
         The arguments are what the model asks of a folder. The user's own settings take precedence.
         """
-        side = side if self.side is None else self.side
+        if self.side is not None:
+            side = self.side
         if not isinstance(self.place, Path):
             data = self.place()
         elif self.has_labels:

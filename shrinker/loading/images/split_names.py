@@ -25,6 +25,7 @@ _WORDS = {
 }
 # Words that are joined to a split's name, as in `testset` or `Trainingsdaten`.
 _ENDINGS = re.compile(r"s?(set|data|daten|datensatz|bilder|menge)$")
+# Vietnamese writes each syllable as a word, so these are matched against all the words together.
 _VIETNAMESE = {"huanluyen": "train", "xacthuc": "validation", "kiemdinh": "validation", "kiemtra": "test"}
 
 
@@ -32,16 +33,19 @@ def _without_accents(text: str) -> str:
     return "".join(letter for letter in unicodedata.normalize("NFKD", text) if not unicodedata.combining(letter))
 
 
-_SPLITS = {_without_accents(word): split for split, words in _WORDS.items() for word in words.split()}
+_SPLIT_BY_WORD = {_without_accents(word): split for split, words in _WORDS.items() for word in words.split()}
+_LATIN_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")  # a capital letter starts a new word, as in ValData
 
 
 def split_named(name: str) -> str | None:
     """Return "train", "validation" or "test" if a word of `name` says so, as in `seg_test`, `val2017` or `训练集`."""
     plain = _without_accents(name)
-    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", plain)]
+    words = [word.lower() for word in _LATIN_WORD.findall(plain)]
     for word in words:
-        if split := _SPLITS.get(word) or _SPLITS.get(_ENDINGS.sub("", word)):
+        if split := _SPLIT_BY_WORD.get(word) or _SPLIT_BY_WORD.get(_ENDINGS.sub("", word)):
             return split
     # Other scripts have no spaces between words, or have many endings for each.
-    found = (split for word, split in _SPLITS.items() if not word.isascii() and word in plain.lower())
-    return next(found, _VIETNAMESE.get("".join(words)))
+    for word, split in _SPLIT_BY_WORD.items():
+        if not word.isascii() and word in plain.lower():
+            return split
+    return _VIETNAMESE.get("".join(words))

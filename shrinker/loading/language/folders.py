@@ -7,8 +7,7 @@ from typing import Any
 
 from shrinker.core import CourseError, user_path
 from shrinker.core.errors import cause_of, raise_if_out_of_resources
-from shrinker.loading.classifiers.pretrained import HUB
-from shrinker.loading.hub import hub_folder
+from shrinker.loading.hub import HUB, hub_folder
 
 GENERATION_CONFIG = "generation_config.json"
 SAFETENSORS_WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")

@@ -13,7 +13,7 @@ from shrinker.core import CourseError, user_path
 from shrinker.core.environment import pip_command
 from shrinker.core.errors import OutOfResources
 from shrinker.core.notices import hide_known_notices
-from shrinker.loading.classifiers.pretrained import HUB
+from shrinker.loading.hub import HUB
 from shrinker.loading.language.folders import (
     OTHER_WEIGHTS,
     SAFETENSORS_WEIGHTS,

@@ -15,7 +15,7 @@ TUNINGS = {
 }
 PROGRAM = """
 import ctypes
-from course_utils._system.allocator import keep_freed_memory
+from shrinker.core.allocator import keep_freed_memory
 
 keep_freed_memory()
 libc = ctypes.CDLL(None)

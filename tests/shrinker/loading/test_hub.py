@@ -1,5 +1,6 @@
 import errno
 import hashlib
+import importlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -11,7 +12,7 @@ import pytest
 from course_utils import CourseError
 from shrinker.core.errors import OutOfResources
 from shrinker.loading import hub
-from shrinker.loading.hub import hub_file, hub_folder
+from shrinker.loading.hub import hub_file, hub_folder, model_file, model_folder
 
 COMMIT = "a" * 40
 FILES = {"config.json": b"{}", "model.safetensors": b"weights", "README.md": b"text"}
@@ -61,8 +62,11 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch, serving, tmp_path):
-    with serving(server := ThreadingHTTPServer(("127.0.0.1", 0), Hub)) as url:
-        server.requests, server.fault, server.finished = [], None, threading.Event()
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.requests = []
+    server.fault = None
+    server.finished = threading.Event()
+    with serving(server) as url:
         settings = {
             "ENDPOINT": url.rstrip("/"),
             "HUGGINGFACE_CO_URL_TEMPLATE": url + "{repo_id}/resolve/{revision}/{filename}",
@@ -89,6 +93,26 @@ def test_only_the_wanted_files_are_downloaded(server):
     assert sorted(path.name for path in folder.iterdir()) == ["config.json", "model.safetensors"]
 
 
+def test_progress_is_shown_only_while_weights_are_downloaded(server, capsys, monkeypatch):
+    # transformers switches the hub's bars off for the whole process.
+    bars = importlib.import_module("huggingface_hub.utils.tqdm")
+    monkeypatch.setattr(bars, "are_progress_bars_disabled", lambda name=None: False)
+    hub_folder("course/open", ["*.json"])
+    assert "Fetching" not in capsys.readouterr().err
+    hub_folder("course/open", PATTERNS)
+    assert "Fetching" in capsys.readouterr().err
+    hub_folder("course/open", PATTERNS)
+    assert "Fetching" not in capsys.readouterr().err
+
+
+def test_a_model_is_named_on_the_hub_or_by_its_folder(server):
+    folder = model_folder("hf:course/open", PATTERNS)
+    assert model_folder(str(folder), PATTERNS) == folder
+    for name in ("hf:course/open", str(folder)):
+        assert model_file(name, "config.json") == folder / "config.json"
+        assert model_file(name, "other.json") is None
+
+
 @pytest.mark.parametrize(
     ("repository", "message"),
     [
@@ -111,7 +135,8 @@ def test_a_missing_file_is_named(server):
 @pytest.mark.parametrize("fault", ["disconnect", "silence"])
 def test_without_a_network_a_cached_model_opens_after_one_request(server, fetch, fault):
     fetch("course/open")
-    server.fault, server.requests = fault, []
+    server.fault = fault
+    server.requests.clear()
     assert fetch("course/open").read_bytes() == b"weights"
     assert len(server.requests) == 1
 
@@ -120,7 +145,8 @@ def test_without_a_network_a_cached_model_opens_after_one_request(server, fetch,
 def test_without_a_network_an_uncached_model_says_so_after_one_request(server, fetch, has_config):
     if has_config:
         hub_file("course/open", "config.json")
-    server.fault, server.requests = "disconnect", []
+    server.fault = "disconnect"
+    server.requests.clear()
     with pytest.raises(CourseError, match="not in the cache, and the hub cannot be reached"):
         fetch("course/open")
     assert len(server.requests) == 1

@@ -9,7 +9,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
 from course_utils import CourseError, start_lesson
-from course_utils.data import from_loaders, load_data
+from course_utils.data import Split, from_loaders, load_data
 from shrinker.loading.images import folder_layout, image_files, own_images, splitting
 from shrinker.loading.images.image_files import read_pixels
 
@@ -76,11 +76,10 @@ def test_copies_of_an_image_never_straddle_two_splits(tmp_path):
     for path in list(folder.rglob("*.png")):
         shutil.copy(path, path.with_stem(f"{path.stem} copy"))
     data = load_data(folder)
-    cats = [
-        numbers(type(split)(split.images[split.labels == 0], None))
-        for split in (data.train, data.validation, data.test)
-    ]
-    assert sorted(number for each in cats for number in each) == [0, 1, 2, 3]
+    cats = []
+    for split in (data.train, data.validation, data.test):
+        cats += numbers(Split(split.images[split.labels == 0], None))
+    assert sorted(cats) == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize(
@@ -125,7 +124,7 @@ def test_litter_is_ignored_and_unreadable_files_are_listed(tmp_path, capsys):
     data = load_data(folder)
     assert data.classes == ("car", "train") and len(data.train) + len(data.validation) + len(data.test) == 20
     (line,) = capsys.readouterr().err.splitlines()
-    assert all(each in line for each in ("Skipped 3", "cut.png", "empty.png", "page.jpg"))
+    assert all(text in line for text in ("Skipped 3", "cut.png", "empty.png", "page.jpg"))
 
 
 def test_many_files_of_another_kind_take_one_short_line(tmp_path, capsys):
@@ -168,8 +167,8 @@ def fill_deep(folder, kind, suffix, values):
         ("f4", ".tif", 1, False),
     ],
 )
-def test_deep_images_share_the_least_range_that_holds_them_all(tmp_path, capsys, kind, suffix, white, says_so):
-    data = load_data(fill_deep(tmp_path / "scans", kind, suffix, [white * share for share in (0, 0.2, 0.8)]))
+def test_deep_images_all_get_the_least_range_that_holds_them_all(tmp_path, capsys, kind, suffix, white, says_so):
+    data = load_data(fill_deep(tmp_path / "scans", kind, suffix, [white * fraction for fraction in (0, 0.2, 0.8)]))
     assert numbers(data.train) | numbers(data.validation) | numbers(data.test) == {0, 51, 204}
     assert (f"to {white:,} (white)" in capsys.readouterr().err) == says_so
 
@@ -182,7 +181,8 @@ def test_a_range_that_is_unclear_is_named(tmp_path, capsys):
 
 
 def test_copies_in_two_splits_or_classes_are_counted(tmp_path, capsys):
-    fill(tmp_path / "train"), fill(tmp_path / "test", start=7)
+    fill(tmp_path / "train")
+    fill(tmp_path / "test", start=7)
     shutil.copy(tmp_path / "train" / "cat" / "0.png", tmp_path / "train" / "dog" / "cat.png")
     load_data(tmp_path)
     said = capsys.readouterr().err
@@ -199,7 +199,8 @@ def test_loose_images_and_splits_inside_the_classes_are_mentioned(tmp_path, caps
 
 
 def test_folders_that_hold_the_same_folders_are_classes_only_on_the_user_s_word(tmp_path):
-    fill(tmp_path / "monday"), fill(tmp_path / "friday", start=10)
+    fill(tmp_path / "monday")
+    fill(tmp_path / "friday", start=10)
     with pytest.raises(CourseError, match=r"2 hold the same folders \(cat, dog\)"):
         load_data(tmp_path)
     assert load_data(tmp_path, classes=["monday", "friday"]).classes == ("monday", "friday")
@@ -211,7 +212,8 @@ def test_a_class_may_sound_like_a_split(tmp_path, classes):
 
 
 def test_a_class_with_folders_in_it_may_be_a_split_s_name_in_another_language(tmp_path):
-    fill(tmp_path / "teste", ["2024"]), fill(tmp_path / "mani", ["2025"], start=20)
+    fill(tmp_path / "teste", ["2024"])
+    fill(tmp_path / "mani", ["2025"], start=20)
     assert load_data(tmp_path).classes == ("mani", "teste")
 
 
@@ -299,9 +301,8 @@ def test_loaders_give_back_the_very_pixels_and_their_normalisation(shapes):
         return DataLoader(TensorDataset((split.images / 255 - 0.5) / 0.25, split.labels), 16, shuffle)
 
     splits = (shapes.train, shapes.validation, shapes.test)
-    data, again = (
-        from_loaders(*(loader(each, mix) for each in splits), mean=[0.5] * 3, std=[0.25] * 3) for mix in (False, True)
-    )
+    data = from_loaders(*[loader(split, False) for split in splits], mean=[0.5] * 3, std=[0.25] * 3)
+    again = from_loaders(*[loader(split, True) for split in splits], mean=[0.5] * 3, std=[0.25] * 3)
     assert torch.equal(data.train.images.unique(dim=0), shapes.train.images.unique(dim=0))
     assert torch.equal(data.train.images, again.train.images)
     assert data.normalization == ((0.5,) * 3, (0.25,) * 3) and data.classes == tuple("0123456789")

@@ -1,6 +1,7 @@
 """Classifiers that timm and transformers saved, beside those libraries' own preprocessing."""
 
 import json
+import math
 
 import pytest
 import timm
@@ -8,16 +9,19 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from shrinker.passes.levers import BLOCKS, CHANNELS, RESOLUTION, sample_batches
 
 from course_utils import CourseError, load_checkpoint, save_checkpoint
 from course_utils.measure import count_flops, predict
 from course_utils.profiles import read_settings
-from shrinker.loading.classifiers import pretrained
-from shrinker.loading.classifiers.starting_point import starting_point
+from course_utils.run.inputs import image_source, starting_point
+from shrinker.loading.classifiers.pretrained import TransformersClassifier
+from shrinker.loading.images.class_balance import representative_sample
 from shrinker.loading.images.image_files import Framing
-from shrinker.loading.images.source import Images
-from shrinker.passes.ranking import Cutter, Depth
+from shrinker.passes.blocks import BlockRemoval
+from shrinker.passes.channels import ChannelPruning
+from shrinker.passes.pruner import Depth, Pruner
+from shrinker.passes.resolution import LowerResolution
+from shrinker.tasks.classification.task import ClassificationTask
 
 LABELS = ["sea lion, Otaria", "cat", "Red Fox"]
 
@@ -33,7 +37,8 @@ def timm_vit(folder):
 def saved(folder, kind, config, processor):
     config.id2label = dict(enumerate(LABELS))
     network = kind(config).eval()
-    network.save_pretrained(folder), processor.save_pretrained(folder)
+    network.save_pretrained(folder)
+    processor.save_pretrained(folder)
     return lambda pixels: network(pixels).logits, lambda image: processor(image, return_tensors="pt").pixel_values[0]
 
 
@@ -56,17 +61,20 @@ def photo(number):
     return Image.fromarray(coarse.numpy()).resize((240, 160), Image.Resampling.BICUBIC)
 
 
+def photos(tmp_path, side=None, classes=None):
+    return image_source(read_settings(data=tmp_path / "photos"), None, side, classes, may_lack_labels=False)
+
+
 def start(tmp_path, names=("red_fox", "Sea-Lion"), classes=None, side=None, weights=None):
-    for at, name in enumerate(names):
+    for number, name in enumerate(names):
         for split in ("train", "val", "test"):
             (tmp_path / "photos" / split / name).mkdir(parents=True, exist_ok=True)
-            photo(at).save(tmp_path / "photos" / split / name / "photo.png")
-    images = Images(read_settings(data=tmp_path / "photos"), None, side, classes)
-    return starting_point(images, tmp_path / "model", weights, None, None)
+            photo(number).save(tmp_path / "photos" / split / name / "photo.png")
+    return starting_point(photos(tmp_path, side, classes), tmp_path / "model", weights, None, None, seed=0)
 
 
 @pytest.mark.parametrize("save", [timm_vit, transformers_vit, transformers_resnet])
-def test_a_folder_brings_its_preprocessing_and_labels_and_every_lever_fits(save, tmp_path):
+def test_a_folder_brings_its_preprocessing_and_labels_and_every_pass_fits(save, tmp_path):
     network, transform = save(tmp_path / "model")
     given = start(tmp_path)
     assert given.trained and given.data.classes == tuple(LABELS) and given.data.test.labels.tolist() == [0, 2]
@@ -74,9 +82,10 @@ def test_a_folder_brings_its_preprocessing_and_labels_and_every_lever_fits(save,
     assert (given.model.normalize(given.data.test.images / 255) - theirs).abs().mean() < 0.02
     torch.testing.assert_close(predict(given.model, given.data.test), network(theirs), atol=0.02, rtol=0.02)
 
-    for lever in (RESOLUTION, BLOCKS, CHANNELS):
-        cutter = Cutter(lambda call: call.weights * call.values / call.outputs, [lever])
-        smaller = cutter.cut(given.model, sample_batches(given.data.train, 4), Depth(0.75, 0.75), 1e9)
+    batches = representative_sample(given.data.train, 20).split(4)
+    for technique in (LowerResolution(), BlockRemoval(), ChannelPruning()):
+        pruner = Pruner(lambda call: call.macs, ClassificationTask.distance, channel_multiple=16, passes=[technique])
+        smaller = pruner.prune(given.model, batches, Depth(0.75, 0.75), math.inf)
         save_checkpoint(smaller, tmp_path / "file", given.data)
         opened = load_checkpoint(tmp_path / "file", factory=str(tmp_path / "model")).model
         assert count_flops(opened, (3, 96, 96)) < 0.8 * count_flops(given.model, (3, 96, 96))
@@ -161,8 +170,7 @@ def test_a_checkpoint_keeps_the_crop_of_the_model_that_it_was_made_from(tmp_path
     small_timm(tmp_path / "model", crop_mode="border")
     given = start(tmp_path)
     save_checkpoint(given.model, tmp_path / "file", given.data)
-    images = Images(read_settings(data=tmp_path / "photos"), None, None, None)
-    again = starting_point(images, tmp_path / "file", None, str(tmp_path / "model"), None).data.test
+    again = starting_point(photos(tmp_path), tmp_path / "file", None, str(tmp_path / "model"), None, seed=0).data.test
     assert torch.equal(again.images, given.data.test.images) and torch.equal(again.labels, given.data.test.labels)
 
 
@@ -184,7 +192,7 @@ def test_a_transformer_for_images_that_are_not_square_gives_its_own_logits(tmp_p
 
 def test_logits_that_differ_from_the_library_s_are_refused(tmp_path, monkeypatch):
     small_resnet(tmp_path / "model")
-    monkeypatch.setattr(pretrained._AtAnySize, "forward", lambda self, x: self.model(x.flip(1)).logits)
+    monkeypatch.setattr(TransformersClassifier, "forward", lambda self, x: self.model(x.flip(1)).logits)
     with pytest.raises(CourseError, match="differ here from its library's"):
         start(tmp_path)
 
@@ -277,9 +285,11 @@ def test_an_adapter_is_to_be_merged(tmp_path):
     ],
 )
 def test_a_file_of_another_kind_is_named_as_what_it_is(name, cause, tmp_path):
-    (save_file if name.endswith(".safetensors") else torch.save)({"weight": torch.ones(1)}, tmp_path / name)
+    save = save_file if name.endswith(".safetensors") else torch.save
+    save({"weight": torch.ones(1)}, tmp_path / name)
+    images = image_source(read_settings(), None, None, None, may_lack_labels=False)
     with pytest.raises(CourseError, match=cause):
-        starting_point(Images(read_settings(), None, None, None), tmp_path / name, None, None, None)
+        starting_point(images, tmp_path / name, None, None, None, seed=0)
 
 
 def test_folders_with_other_names_are_refused_until_their_order_is_given(tmp_path):

@@ -12,6 +12,10 @@ def prefixed(state, prefix):
     return {prefix + name: tensor for name, tensor in state.items()}
 
 
+def without_batch_counts(state):
+    return {name: tensor for name, tensor in state.items() if "tracked" not in name}
+
+
 @pytest.mark.parametrize(
     "save",
     [
@@ -19,17 +23,19 @@ def prefixed(state, prefix):
         save_file,
         lambda state, path: torch.save(prefixed(state, "module."), path, _use_new_zipfile_serialization=False),
         lambda state, path: torch.save({"epoch": 3, "state_dict": prefixed(state, "_orig_mod.module.")}, path),
-        lambda state, path: torch.save({k: v for k, v in state.items() if "tracked" not in k}, path),
+        lambda state, path: torch.save(without_batch_counts(state), path),
     ],
 )
 def test_the_usual_ways_to_save_all_load(save, tmp_path):
-    trained, fresh = plain_cnn(seed=1), plain_cnn(seed=2)
+    trained = plain_cnn(seed=1)
+    fresh = plain_cnn(seed=2)
     save(trained.state_dict(), tmp_path / "weights")
     assert load_weights(fresh, read_weights(tmp_path / "weights")) and same_weights(fresh, trained)
 
 
 def test_another_number_of_classes_keeps_only_the_last_layer_new():
-    trained, fresh = plain_cnn(classes=1000, seed=1), plain_cnn(classes=3, seed=2)
+    trained = plain_cnn(classes=1000, seed=1)
+    fresh = plain_cnn(classes=3, seed=2)
     assert not load_weights(fresh, trained.state_dict())
     assert same_weights(fresh[:-1], trained[:-1]) and same_weights(fresh[-1], plain_cnn(classes=3, seed=2)[-1])
 

@@ -1,8 +1,9 @@
 """The page on which two ONNX files classify a photo side by side, in the browser."""
 
-import json
 from collections.abc import Mapping, Sequence
 from importlib import resources
+
+from jinja2 import Environment, PackageLoader
 
 from shrinker.core.sections import Section
 from shrinker.folders.file_names import TRY_PAGE
@@ -21,15 +22,15 @@ INVITATION = Section(
 def try_page_html(
     files: Mapping[str, str], classes: Sequence[str], image_shape: Sequence[int], framing: Framing
 ) -> str:
-    """Returns the page. `files` has the original's title and file name, then the result's."""
+    """Return the page as HTML. `files` maps a title to a file name: first the original's, then the result's."""
     settings = {
         "models": [{"title": title, "file": file} for title, file in files.items()],
         "classes": classes,
         "height": image_shape[1],
         "width": image_shape[2],
-        "share": framing.share,
+        "fraction": framing.fraction,
         "squeezed": framing.squeezed,
     }
-    page, script = (resources.files(__name__).joinpath(name).read_text("utf-8") for name in ("page.html", "page.js"))
-    as_text = json.dumps(settings).replace("<", "\\u003c")  # or a class's name could end the element
-    return page.replace("$script", script).replace("$settings", as_text)
+    script = resources.files(__name__).joinpath("page.js").read_text("utf-8")
+    environment = Environment(loader=PackageLoader(__name__, "."), autoescape=True, keep_trailing_newline=True)
+    return environment.get_template("page.html.j2").render(settings=settings, script=script)

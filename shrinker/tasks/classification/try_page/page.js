@@ -3,7 +3,10 @@ const settings = JSON.parse(find("#settings").textContent);
 const { width, height, classes } = settings;
 const canvas = Object.assign(find("canvas"), { width, height });
 const RUNTIME = "./onnxruntime-web/dist";
-const TIMING_MS = 600, MOST_TURNS = 50, SHOWN_CLASSES = 3, LISTED_CLASSES = 12;
+const TIMING_MS = 600;
+const MOST_TURNS = 50;
+const SHOWN_CLASSES = 3;
+const LISTED_CLASSES = 12;
 
 function element(tag, ...children) {
   const made = document.createElement(tag);
@@ -40,7 +43,8 @@ async function download(address, name) {
   if (!response.ok || response.headers.get("Content-Type")?.startsWith("text/html")) return fail();
   // The length of a compressed answer is not that of the file.
   const total = response.headers.has("Content-Encoding") ? 0 : Number(response.headers.get("Content-Length"));
-  const reader = response.body.getReader(), chunks = [];
+  const reader = response.body.getReader();
+  const chunks = [];
   let received = 0;
   for (;;) {
     const { done, value } = await reader.read().catch(fail);
@@ -68,7 +72,8 @@ async function loadRuntime() {
 }
 
 async function loadModel(ort, { title, file }) {
-  const bytes = await download(file, file), size = sizeOf(bytes.length);
+  const bytes = await download(file, file);
+  const size = sizeOf(bytes.length);
   find("progress").removeAttribute("value");
   say(`Starting ${file}…`);
   const session = await ort.InferenceSession.create(bytes).catch((error) => {
@@ -78,8 +83,9 @@ async function loadModel(ort, { title, file }) {
     const outputs = await session.run({ images: new ort.Tensor("float32", pixels, [1, 3, height, width]) });
     return Array.from(outputs[session.outputNames[0]].data);
   };
-  const facts = element("p", size), answers = element("ol");
-  return { size, run, facts, answers, card: element("article", element("h2", title), facts, answers) };
+  const facts = element("p", size);
+  const predictions = element("ol");
+  return { size, run, facts, predictions, card: element("article", element("h2", title), facts, predictions) };
 }
 
 async function loadModels() {
@@ -91,7 +97,8 @@ async function loadModels() {
   }
   find("progress").hidden = false;
   try {
-    const ort = await loadRuntime(), models = [];
+    const ort = await loadRuntime();
+    const models = [];
     for (const model of settings.models) models.push(await loadModel(ort, model));
     find("#models").append(...models.map((model) => model.card));
     downloads.clear();
@@ -101,39 +108,49 @@ async function loadModels() {
   }
 }
 
-// Cropped as the course crops its images, on white, with the channels first and values from 0 to 1.
+// Returns the photo cropped like the job's images, on white, with the channels first and values from 0 to 1.
 async function framedPixels(file) {
   const photo = await createImageBitmap(file);
   const scale = Math.min(photo.width / width, photo.height / height);
   const [across, down] = (settings.squeezed ? [photo.width, photo.height] : [scale * width, scale * height])
-    .map((side) => Math.max(1, Math.round(side * settings.share)));
+    .map((side) => Math.max(1, Math.round(side * settings.fraction)));
   const options = { resizeWidth: width, resizeHeight: height, resizeQuality: "high" };
   const framed = await createImageBitmap(photo, (photo.width - across) / 2, (photo.height - down) / 2, across, down, options);
   const context = Object.assign(canvas.getContext("2d", { willReadFrequently: true }), { fillStyle: "white" });
   context.fillRect(0, 0, width, height);
   context.drawImage(framed, 0, 0);
-  const { data } = context.getImageData(0, 0, width, height), area = width * height;
-  return Float32Array.from({ length: 3 * area }, (_, at) => data[4 * (at % area) + Math.floor(at / area)] / 255);
+  const { data } = context.getImageData(0, 0, width, height); // RGBA, pixel by pixel
+  const area = width * height;
+  const pixels = new Float32Array(3 * area);
+  for (let channel = 0; channel < 3; channel++) {
+    for (let pixel = 0; pixel < area; pixel++) pixels[channel * area + pixel] = data[4 * pixel + channel] / 255;
+  }
+  return pixels;
 }
 
-// The models take turns, so that a busy moment slows both.
+// Returns each model's median time in milliseconds. The models take turns, so that a busy moment slows both.
 async function medianTimes(models, pixels) {
-  const times = models.map(() => []), started = performance.now();
+  const times = models.map(() => []);
+  const started = performance.now();
   do {
-    for (const [at, model] of models.entries()) {
+    for (const [index, model] of models.entries()) {
       const before = performance.now();
       await model.run(pixels);
-      times[at].push(performance.now() - before);
+      times[index].push(performance.now() - before);
     }
   } while (performance.now() - started < TIMING_MS && times[0].length < MOST_TURNS);
-  return times.map((turns) => turns.sort((a, b) => a - b)[turns.length >> 1]);
+  return times.map((turns) => turns.sort((a, b) => a - b)[Math.floor(turns.length / 2)]);
 }
 
-function likeliest(logits) {
-  const most = logits.reduce((a, b) => Math.max(a, b));
-  const odds = logits.map((logit) => Math.exp(logit - most)), sum = odds.reduce((a, b) => a + b);
-  return odds.map((weight, at) => ({ at, name: classes[at] ?? `class ${at}`, percent: (100 * weight) / sum }))
-    .sort((a, b) => b.percent - a.percent).slice(0, SHOWN_CLASSES);
+// Returns the classes with the highest softmax probabilities.
+function topClasses(logits) {
+  const largest = logits.reduce((a, b) => Math.max(a, b));
+  const weights = logits.map((logit) => Math.exp(logit - largest));
+  const sum = weights.reduce((a, b) => a + b);
+  const predictions = weights.map((weight, label) => (
+    { label, name: classes[label] ?? `class ${label}`, percent: (100 * weight) / sum }
+  ));
+  return predictions.sort((a, b) => b.percent - a.percent).slice(0, SHOWN_CLASSES);
 }
 
 function row({ name, percent }) {
@@ -144,7 +161,7 @@ function row({ name, percent }) {
 
 async function classify(models, file) {
   for (const model of models) {
-    model.answers.replaceChildren();
+    model.predictions.replaceChildren();
     model.facts.textContent = model.size;
   }
   canvas.width = width; // clears it
@@ -152,20 +169,23 @@ async function classify(models, file) {
   const pixels = await framedPixels(file).catch(() => {
     throw new Error(`${file.name} is not an image that this browser can read. Try a JPEG or a PNG.`);
   });
-  const answers = [];
-  for (const model of models) answers.push(likeliest(await model.run(pixels)));
+  const predictions = [];
+  for (const model of models) predictions.push(topClasses(await model.run(pixels)));
   const times = await medianTimes(models, pixels);
-  for (const [at, model] of models.entries()) {
-    model.answers.replaceChildren(...answers[at].map(row));
-    model.facts.textContent = `${model.size}, ${times[at].toFixed(1)} ms`;
+  for (const [index, model] of models.entries()) {
+    model.predictions.replaceChildren(...predictions[index].map(row));
+    model.facts.textContent = `${model.size}, ${times[index].toFixed(1)} ms`;
   }
-  const [[first], [second]] = answers, ratio = times[0] / times[1];
-  const verdict = first.at === second.at ? `Both say ${first.name}.` : `They differ: ${first.name} and ${second.name}.`;
+  const [[first], [second]] = predictions;
+  const ratio = times[0] / times[1];
+  const verdict = first.label === second.label ? `Both say ${first.name}.` : `They differ: ${first.name} and ${second.name}.`;
   const speed = ratio >= 1 ? `${ratio.toFixed(1)} times as fast` : `${(1 / ratio).toFixed(1)} times slower`;
   say(Math.min(...times) ? `${verdict} The compressed model is ${speed} here.` : verdict);
 }
 
-let models, lastPhoto, queue = Promise.resolve();
+let models;
+let lastPhoto;
+let queue = Promise.resolve(); // so that one photo is classified at a time
 
 // Loads the models if that has not been done, and classifies the photo if there is one.
 async function respond(photo) {

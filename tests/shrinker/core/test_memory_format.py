@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from shrinker.core.devices import views_may_copy
+from shrinker.core.memory_format import ChannelsLastGuard
 
 NARROW_SHORTCUTS = """
 import torch
@@ -46,6 +46,6 @@ def test_a_narrow_convolution_keeps_its_outputs_and_gradients(options):
         outputs = layer(images)
         return outputs, *torch.autograd.grad(outputs.square().sum(), (images, layer.weight))
 
-    with views_may_copy():
+    with ChannelsLastGuard():
         guarded = results()
     torch.testing.assert_close(guarded, results())
