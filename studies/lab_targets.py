@@ -1,13 +1,13 @@
 """Each lab's solution and its usual shortcuts against the lab's target. The targets were set from these rows.
 
-A shortcut is the solution with a few edits. Seeds 0 and 1 are judged as in the notebook, and the others as by `grade`.
+A shortcut is the solution with a few edits. Seeds 0 and 1 use the notebook's held-out data, and the others `grade`'s.
 """
 
 import os
 import time
 
 from course_kit.labs import load_lab
-from course_kit.labs.judging import judge_target
+from course_kit.labs.evaluation import evaluate_target
 from course_kit.labs.lab import Edit
 from course_utils import start_language_lesson, start_lesson
 from studies.common import Row, run_list
@@ -77,18 +77,20 @@ RUNS = [
 
 
 def run(data: str, settings: Row) -> Row:
-    lab, seed = load_lab(settings["lab"]), settings["seed"]
+    """Attempt a lab's target with its solution or a shortcut, and return the measurements."""
+    lab = load_lab(settings["lab"])
+    seed = settings["seed"]
     os.environ["COURSE_DATA"] = data
     start = start_language_lesson if settings["lab"] == "f_gptq_awq" else start_lesson
-    trial = lab.own_trial(start(profile="quick", seed=seed)) if seed < 2 else lab.unseen_trial(seed)
-    if not trial.counts:
-        raise RuntimeError("This would only be a rehearsal: the lab's real model or data is missing.")
+    trial = lab.notebook_trial(start(profile="quick", seed=seed)) if seed < 2 else lab.grading_trial(seed)
+    if not trial.is_full:
+        raise RuntimeError("This would only be a dry run: the lab's real model or data is missing.")
     started = time.perf_counter()
-    verdict, outcome = judge_target(lab, lab.solved(**SHORTCUTS[settings["lab"]].get(settings["arm"], {})), trial)
+    verdict, outcome = evaluate_target(lab, lab.solved(**SHORTCUTS[settings["lab"]].get(settings["arm"], {})), trial)
     if outcome is None:
         raise RuntimeError(verdict.message)
-    figures = dict(zip((goal.label for goal in lab.goals), outcome.figures, strict=True))
-    return {"figures": figures, "seconds": round(time.perf_counter() - started, 1)}
+    values = dict(zip((goal.label for goal in lab.goals), outcome.values, strict=True))
+    return {"figures": values, "seconds": round(time.perf_counter() - started, 1)}
 
 
 if __name__ == "__main__":

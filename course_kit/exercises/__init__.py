@@ -1,4 +1,8 @@
-"""The lessons' exercises, with their solutions and checks. Each module holds one lesson's."""
+"""The lessons' exercises, with their solutions and checks. Each module holds one lesson's.
+
+A module's public functions are the solutions. They have no docstrings, because `solution()` prints them to be pasted
+below the notebook's. Its private functions make test cases, or implement common mistakes.
+"""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -8,14 +12,33 @@ from course_kit.exercises.checking import Exercise
 from shrinker.core import CourseError
 
 _LESSONS = (
-    "start_here baseline fastnas_pruning fine_tuning quantization low_bits distillation deployment own_model "
-    "sparsity regimes when_to_prune low_rank four_bit_formats language_models calibrated_rounding "
-    "pruning_language_models serving"
+    "start_here",
+    "baseline",
+    "fastnas_pruning",
+    "fine_tuning",
+    "quantization",
+    "low_bits",
+    "distillation",
+    "deployment",
+    "own_model",
+    "sparsity",
+    "regimes",
+    "when_to_prune",
+    "low_rank",
+    "four_bit_formats",
+    "language_models",
+    "calibrated_rounding",
+    "pruning_language_models",
+    "serving",
 )
-BY_LESSON: list[dict[str, Exercise]] = [
-    {each.solution.__name__: each for each in import_module(f"{__name__}.{lesson}").EXERCISES}
-    for lesson in _LESSONS.split()
-]
+
+
+def _load_exercises(lesson: str) -> dict[str, Exercise]:
+    module = import_module(f"{__name__}.{lesson}")
+    return {exercise.solution.__name__: exercise for exercise in module.EXERCISES}
+
+
+BY_LESSON = [_load_exercises(lesson) for lesson in _LESSONS]
 EXERCISES = {name: exercise for lesson in BY_LESSON for name, exercise in lesson.items()}
 
 

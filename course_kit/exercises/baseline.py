@@ -37,6 +37,7 @@ def newton_schulz(matrix: Tensor, steps: int) -> Tensor:
 
 
 def _iterated(x: Tensor, steps: int, squared: Callable[[Tensor], Tensor] = lambda gram: gram @ gram) -> Tensor:
+    """Run the Newton-Schulz steps without normalising first, and with any way of squaring the Gram matrix."""
     for _ in range(steps):
         x = 3.4445 * x - 4.7750 * x @ x.T @ x + 2.0315 * squared(x @ x.T) @ x
     return x
@@ -54,13 +55,12 @@ EXERCISES = (
             ),
             "That is a single step. Repeat it, with a new A each time.": lambda x, n: newton_schulz(x, min(n, 1)),
         },
-        is_later_addition=True,
         is_strict=True,
     ),
     Exercise(
         linear_decay,
         cases=lambda: [(0, 100), (25, 100), (7, 8)],
-        hint="step / total_steps is the share of training that is over. You want the share that is left.",
+        hint="step / total_steps is the fraction of training that is over. You want the fraction that is left.",
         mistakes={
             "It climbs, and it should fall.": lambda step, total: step / total,
             "It is one step ahead: step 0 gets the full rate.": lambda step, total: linear_decay(step + 1, total),
@@ -72,7 +72,7 @@ EXERCISES = (
         cases=lambda: [(torch.eye(3)[[0, 0, 1, 1, 1, 2, 0, 1]], torch.tensor([0, 0, 0, 0, 1, 2, 2, 2]))],
         hint="`labels == 3` picks the images of class 3. Among those, how often is `logits.argmax(dim=1)` right?",
         mistakes={
-            "Those are shares from 0 to 1. Give percentages.": lambda x, y: per_class_accuracy(x, y) / 100,
+            "Those are fractions from 0 to 1. Give percentages.": lambda x, y: per_class_accuracy(x, y) / 100,
             "You grouped by the predicted class, which gives precision. Group by the true label.": _precision,
             "You divided by all the images. Divide by the images of each class.": (
                 lambda x, y: per_class_accuracy(x, y) * y.bincount() / len(y)

@@ -24,7 +24,7 @@ def best_correction(hessian: Tensor, error: float) -> Tensor:
 
 
 def _signals() -> list[tuple[Tensor]]:
-    """No output of these is near zero, where the order of the additions would show."""
+    """Return inputs whose transforms have no value near zero, where the order of the additions would show."""
     return [(torch.tensor([1.0, 2, 4, 8]),), (2.0 ** torch.arange(16.0).view(2, 8),), (torch.eye(16).view(2, 8, 16),)]
 
 
@@ -34,7 +34,7 @@ def _one_round(x: Tensor) -> Tensor:
 
 
 def _mlp(seed: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Square, so that a scale along the wrong axis gets advice, and no error about shapes."""
+    """Return two weights and their scales. They are square, so that a wrong axis gets advice and no shape error."""
     up, down = torch.randn(2, 3, 3, generator=torch.Generator().manual_seed(seed))
     return up, down, torch.tensor([2.0, 0.5, 8])
 
@@ -71,7 +71,7 @@ EXERCISES = (
         ],
         hint="With e = (error, d), the gradient of e H eᵀ in d is zero where H[1:, 1:] d = -error H[1:, 0].",
         mistakes={
-            "That doubles the damage. The correction has the other sign.": lambda h, e: -best_correction(h, e),
+            "That increases the error. The correction has the other sign.": lambda h, e: -best_correction(h, e),
             "The other inputs are correlated with each other too. Use all of H[1:, 1:], not only its diagonal.": (
                 lambda h, e: -e * h[1:, 0] / h.diagonal()[1:]
             ),

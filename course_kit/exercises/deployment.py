@@ -45,16 +45,15 @@ EXERCISES = (
         cases=lambda: [(dict(_POINTS),), ({"x": (5, 70), "y": (2, 80)},)],
         hint="Sort the names by (cost, -accuracy). Walk up that list, and keep each one that sets a new best accuracy.",
         mistakes={
-            "List them from the cheapest to the dearest.": lambda points: pareto_front(points)[::-1],
+            "List them from the lowest cost to the highest.": lambda points: pareto_front(points)[::-1],
             "Compare with the best accuracy so far, not with the model just before.": _beats_its_neighbour,
-            "A model that is dearer and no more accurate is dominated.": (
+            "A model that costs more and is no more accurate is dominated.": (
                 lambda points: pareto_front({n: (cost, score + cost / 1e6) for n, (cost, score) in points.items()})
             ),
             "Of two that cost the same, only the more accurate belongs.": (
                 lambda points: pareto_front({n: (cost + score / 1e6, score) for n, (cost, score) in points.items()})
             ),
         },
-        is_later_addition=True,
         is_strict=True,
     ),
     Exercise(
@@ -70,10 +69,10 @@ EXERCISES = (
     Exercise(
         tail_latency,
         cases=lambda: [([5, 1, 40, 2, 4, 3, 9, 6, 8, 7], percent) for percent in (50, 85, 87, 90, 90.5)],
-        hint="Sort the readings, and take the one whose position, counted from 1, is the share rounded up.",
+        hint="Sort the readings. Counted from 1, the position is their number * percent / 100, rounded up.",
         mistakes={
             "Sort the readings first.": lambda readings, p: readings[math.ceil(p * len(readings) / 100) - 1],
-            "One too far where the share comes out whole: positions count from 1, and indices from 0.": (
+            "One too far where the position is a whole number: positions count from 1, and indices from 0.": (
                 lambda readings, p: sorted(readings)[int(p * len(readings) / 100)]
             ),
             "`round` may round the position down, and then too few readings are covered. Use `math.ceil`.": (

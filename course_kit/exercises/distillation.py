@@ -37,14 +37,17 @@ def whole_loss(
 
 
 def _outputs(seed: int) -> list[torch.Tensor]:
+    """Return two feature maps and the logits, for two images."""
     draws = torch.Generator().manual_seed(seed)
     return [torch.randn(*shape, generator=draws).requires_grad_() for shape in [(2, 1, 1, 2), (2, 3, 1, 1), (2, 3)]]
 
 
-def _with_gradients(loss: Any, student: list[torch.Tensor], *_: Any) -> Any:
+def _observe_gradients(loss: Any, student: list[torch.Tensor], *_: Any) -> Any:
+    """Return the loss with its gradients, so that a detached term is noticed."""
     if not isinstance(loss, torch.Tensor):
         return loss
-    gradients = torch.autograd.grad(loss.sum() + sum(0 * each.sum() for each in student), student)
+    zero = sum(0 * output.sum() for output in student)  # so that a detached output gets zeros, and no error
+    gradients = torch.autograd.grad(loss.sum() + zero, student)
     return {"loss": loss.detach(), "gradients of the student's outputs": gradients}
 
 
@@ -57,18 +60,17 @@ EXERCISES = (
         hint="student[-1] are the logits, for F.cross_entropy and soft_loss. Add F.mse_loss for each earlier pair.",
         mistakes={
             "The features are missing.": lambda student, teacher, *rest: whole_loss(student[-1:], teacher[-1:], *rest),
-            "alpha is the labels' weight.": lambda s, t, labels, heat, alpha: whole_loss(s, t, labels, heat, 1 - alpha),
+            "alpha is the labels' weight.": lambda s, t, labels, temp, alpha: whole_loss(s, t, labels, temp, 1 - alpha),
             "The logits are no feature map. Leave them out of the squared errors.": (
                 lambda s, t, *rest: whole_loss([*s, s[-1]], [*t, t[-1]], *rest)
             ),
             "The features get no gradient. Add their losses up as tensors, with `sum`.": (
-                lambda s, *rest: whole_loss([*(each.detach() for each in s[:-1]), s[-1]], *rest)
+                lambda s, *rest: whole_loss([*(feature.detach() for feature in s[:-1]), s[-1]], *rest)
             ),
             "Return the tensor, and not its `.item()`: training needs its gradient.": lambda *a: whole_loss(*a).item(),
         },
-        is_later_addition=True,
         is_strict=True,
-        seen_as=_with_gradients,
+        observe=_observe_gradients,
     ),
     Exercise(
         entropy_bits,

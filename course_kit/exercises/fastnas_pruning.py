@@ -33,16 +33,18 @@ def smallest_tolerance(flops_at: Callable[[float], float], budget: float) -> flo
     return high
 
 
-def _tolerance_seen(found: Any, flops_at: Callable[[float], float], budget: float) -> Any:
+def _observe_tolerance(found: Any, flops_at: Callable[[float], float], budget: float) -> Any:
+    """Return the tolerance with whether its subnet fits, which a value that is only close may not."""
     return {"fits": flops_at(found) <= budget, "tolerance": found} if isinstance(found, float) else found
 
 
 def _staircase(tolerance: float) -> float:
+    """Return made-up FLOPs that fall in steps as the tolerance grows."""
     return 80 - 10 * sum(tolerance >= step for step in (0.07, 0.23, 0.9, 14.4, 21.6, 47.2, 83.3))
 
 
 def _after(halvings: int, flops_at: Callable[[float], float], budget: float) -> float:
-    """The smallest tolerance that is known to fit, after so many halvings of the range."""
+    """Return the smallest tolerance that is known to fit after so many bisection steps."""
     fits = 100.0
     for done in range(1, halvings + 1):
         if flops_at(fits - 100 / 2**done) <= budget:
@@ -64,9 +66,8 @@ EXERCISES = (
             "That is 21 halvings of the range from 0 to 100. Make 20.": partial(_after, 21),
             "When the middle fits, the answer is there or below: move `high` down.": lambda flops, limit: 100.0,
         },
-        is_later_addition=True,
         is_strict=True,
-        seen_as=_tolerance_seen,
+        observe=_observe_tolerance,
     ),
     Exercise(
         allowed_widths,

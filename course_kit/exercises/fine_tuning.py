@@ -33,11 +33,12 @@ def paired_gap(first: list[float], second: list[float]) -> tuple[float, float]:
     differences = [one - other for one, other in zip(first, second, strict=True)]
     count = len(differences)
     mean = sum(differences) / count
-    variance = sum((each - mean) ** 2 for each in differences) / (count - 1)
+    variance = sum((difference - mean) ** 2 for difference in differences) / (count - 1)
     return mean, float(stats.t.ppf(0.975, count - 1) * (variance / count) ** 0.5)
 
 
 def _with_margin_times(factor: Callable[[int], float]) -> Callable[[list[float], list[float]], tuple[float, float]]:
+    """Return `paired_gap` with its margin multiplied by `factor(number of seeds)`."""
     return lambda first, second: (paired_gap(first, second)[0], factor(len(first)) * paired_gap(first, second)[1])
 
 
@@ -57,7 +58,6 @@ EXERCISES = (
                 _with_margin_times(lambda n: stats.t.ppf(0.975, n) / stats.t.ppf(0.975, n - 1))
             ),
         },
-        is_later_addition=True,
         is_strict=True,
     ),
     Exercise(
@@ -65,13 +65,13 @@ EXERCISES = (
         cases=lambda: [(92.0, 60.0, 90.0), (80.0, 70.0, 82.0)],
         hint="Divide the points that fine-tuning won by the points that pruning lost.",
         mistakes={
-            "That is in percent. Give a share, where 1 means everything.": lambda d, p, f: (
+            "That is in percent. Give a fraction, where 1 means everything.": lambda d, p, f: (
                 100 * recovered_share(d, p, f)
             ),
-            "That is the share of the dense accuracy, which flatters. Divide points won by points lost.": (
+            "That is the fraction of the dense accuracy, which looks better. Divide points won by points lost.": (
                 lambda dense, _, fine_tuned: fine_tuned / dense
             ),
-            "That is the share that is still missing.": lambda d, p, f: 1 - recovered_share(d, p, f),
+            "That is the fraction that is still missing.": lambda d, p, f: 1 - recovered_share(d, p, f),
         },
     ),
     Exercise(
@@ -85,7 +85,7 @@ EXERCISES = (
             "Fine-tuning already ran on the narrow network, so its epochs need no conversion.": (
                 lambda dense, tuning, share: (dense + tuning) / share
             ),
-            "A cheaper network gets more epochs, not fewer: divide by the share.": (
+            "A cheaper network gets more epochs, not fewer: divide by flops_share.": (
                 lambda dense, tuning, share: dense * share + tuning
             ),
             "Add the compute that went into fine-tuning.": lambda dense, _, share: dense / share,

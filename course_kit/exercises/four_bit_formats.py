@@ -31,6 +31,8 @@ def four_or_six(block: Tensor) -> int:
 
 
 def _error_in_steps(block: Tensor) -> int:
+    """Compute `four_or_six` with errors in units of the grid, and not of the block."""
+
     def error(top: int) -> float:
         return (top * block.abs()[:, None] / block.abs().max() - torch.tensor(E2M1)).square().amin(dim=1).sum().item()
 
@@ -63,18 +65,19 @@ EXERCISES = (
             (_blocks(), torch.tensor(E2M1), [1.0, 0.9, 0.8]),
             (_blocks(), torch.arange(4.0), [0.7, 1.0, 0.85]),
         ],
-        hint="For each share, round all blocks with `snap`. torch.where keeps the rows with the least error so far.",
+        hint="Loop over `shares`, and round all blocks with `snap`. torch.where keeps the best rows so far.",
         mistakes={
             "The first block is all zeros, and dividing by its scale gives NaN. Keep a floor under the scales.": (
                 lambda blocks, *rest: searched_blocks(blocks, *rest) * blocks.any(dim=1, keepdim=True).pow(-1.0)
             ),
-            "Each block chooses its own share.": _one_share_for_all,
-            "That is the last share. Keep the best one.": lambda x, grid, shares: searched_blocks(x, grid, shares[-1:]),
+            "Each block chooses its own value of `shares`.": _one_share_for_all,
+            "That is the last of `shares`. Keep the best.": lambda x, grid, shares: searched_blocks(
+                x, grid, shares[-1:]
+            ),
             "The signs were lost.": lambda *given: searched_blocks(*given).abs(),
         },
-        is_later_addition=True,
         is_strict=True,
-        seen_as=lambda rounded, *_: rounded.nan_to_num(1e6) if isinstance(rounded, Tensor) else rounded,
+        observe=lambda rounded, *_: rounded.nan_to_num(1e6) if isinstance(rounded, Tensor) else rounded,
     ),
     Exercise(
         bits_per_value,

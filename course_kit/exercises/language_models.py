@@ -14,7 +14,7 @@ def sequence_perplexity(logits: Tensor, tokens: Tensor) -> float:
 
 
 def shrinkage(shares: list[float], bits: list[float]) -> float:
-    return 16 / sum(share * each for share, each in zip(shares, bits, strict=True))
+    return 16 / sum(share * width for share, width in zip(shares, bits, strict=True))
 
 
 def tokens_per_second(weight_bytes: float, cache_bytes: float, users: int, bandwidth: float) -> float:
@@ -33,27 +33,28 @@ def round_with_zero_point(weight: Tensor, group_size: int, bits: int) -> Tensor:
     return torch.cat(rounded, dim=1)
 
 
-def _with_slip(slip: str, weight: Tensor, group_size: int, bits: int) -> Tensor:
-    """`round_with_zero_point`, with one step done wrongly."""
-    top, rounded = 2**bits - (slip != "steps"), []
+def _with_mistake(mistake: str, weight: Tensor, group_size: int, bits: int) -> Tensor:
+    """Compute `round_with_zero_point`, with the named step done wrongly."""
+    top = 2**bits if mistake == "steps" else 2**bits - 1
+    rounded = []
     for group in weight.split(group_size, dim=1):
         low, high = group.aminmax(dim=1, keepdim=True)
-        if slip != "range":
+        if mistake != "range":
             low, high = low.clamp(max=0), high.clamp(min=0)
         scale = (high - low) / top
-        zero_point = -low / scale if slip == "fraction" else (-low / scale).round()
-        codes = (group / scale + zero_point).round().clamp(0, torch.inf if slip == "clamp" else top)
-        rounded.append(codes if slip == "codes" else scale * (codes - zero_point))
+        zero_point = -low / scale if mistake == "fraction" else (-low / scale).round()
+        codes = (group / scale + zero_point).round().clamp(0, torch.inf if mistake == "clamp" else top)
+        rounded.append(codes if mistake == "codes" else scale * (codes - zero_point))
     return torch.cat(rounded, dim=1)
 
 
 def _rows() -> Tensor:
-    """In groups of four, one is all positive, one is all negative, and the last of each row is short."""
+    """Return weights whose groups of four include an all-positive, an all-negative and a short one."""
     return torch.tensor([[0.31, -0.12, 0.83, 0.07, 1.9, 0.61, 1.17], [-0.9, -0.23, -0.52, -0.71, 0.44, -1.3, 0.19]])
 
 
 def _between_levels() -> Tensor:
-    """At two bits, both ends of each group lie exactly between two levels. Only then does the clamp matter."""
+    """Return groups whose ends lie exactly between two levels at two bits. Only then does the clamp matter."""
     return torch.tensor([[-1.5, 0.2, 1.5, -0.7], [0.375, -0.375, 0.3, -0.1]])
 
 
@@ -82,7 +83,7 @@ EXERCISES = (
         mistakes={
             "Average the bits, not the ratios.": lambda s, b: sum(16 * x / y for x, y in zip(s, b, strict=True)),
             "The original is in bfloat16, not in float32.": lambda shares, bits: 2 * shrinkage(shares, bits),
-            "That is the share that is left. Turn it over.": lambda shares, bits: 1 / shrinkage(shares, bits),
+            "That is the fraction that is left. Take its reciprocal.": lambda shares, bits: 1 / shrinkage(shares, bits),
         },
     ),
     Exercise(
@@ -98,7 +99,6 @@ EXERCISES = (
     Exercise(
         round_with_zero_point,
         is_strict=True,
-        is_later_addition=True,
         cases=lambda: [(_rows(), 4, 4), (_rows(), 4, 2), (_rows(), 7, 3), (_between_levels(), 4, 2)],
         hint="Start from `round_in_groups`. Each group needs its `amin` and `amax`, clamped so that they enclose zero.",
         mistakes={
@@ -108,11 +108,11 @@ EXERCISES = (
             "The groups run along a row, which is `dim=1`.": (
                 lambda weight, size, bits: round_with_zero_point(weight.T, size, bits).T
             ),
-            "Between 2**bits levels there are only 2**bits - 1 steps.": partial(_with_slip, "steps"),
-            "Stretch the range to include zero, for a group that has only one sign.": partial(_with_slip, "range"),
-            "Round the zero point too: it is one of the codes.": partial(_with_slip, "fraction"),
-            "Clamp the codes: if both ends of a group round up, one is 2**bits.": partial(_with_slip, "clamp"),
-            "Those are the codes. Turn them back into weights.": partial(_with_slip, "codes"),
+            "Between 2**bits levels there are only 2**bits - 1 steps.": partial(_with_mistake, "steps"),
+            "Stretch the range to include zero, for a group that has only one sign.": partial(_with_mistake, "range"),
+            "Round the zero point too: it is one of the codes.": partial(_with_mistake, "fraction"),
+            "Clamp the codes: if both ends of a group round up, one is 2**bits.": partial(_with_mistake, "clamp"),
+            "Those are the codes. Turn them back into weights.": partial(_with_mistake, "codes"),
         },
     ),
 )

@@ -36,7 +36,7 @@ def _only_the_integers(x: torch.Tensor, scale: float, low: int, high: int) -> to
 
 
 def _values() -> torch.Tensor:
-    """At a scale of 0.5, the levels -4 and 3 each have a value just inside, and two beyond.
+    """Return inputs that, at a scale of 0.5, lie just inside and beyond the levels -4 and 3.
 
     None lies exactly on them: there is no derivative there, and versions of PyTorch choose differently.
     """
@@ -56,11 +56,13 @@ def convolve_in_bits(
 
 
 def _convolution(stride: int, padding: int, bits: int) -> tuple[Any, ...]:
-    """In float64, so that the order of the operations cannot tip a rounding."""
-    conv, draws = nn.Conv2d(1, 2, 2, stride, padding, bias=False), torch.Generator().manual_seed(bits)
+    """Return the arguments of `convolve_in_bits`, in float64, where no order of operations flips a rounding."""
+    conv = nn.Conv2d(1, 2, 2, stride, padding, bias=False)
+    draws = torch.Generator().manual_seed(bits)
     conv.weight.data = torch.randn(2, 1, 2, 2, generator=draws).double()
     x = torch.rand(1, 1, 3, 3, generator=draws).double()
-    conv.weight.data[0, 0, 0, 0], x[0, 0, 1, 1] = -1.9, -0.3  # below their grids
+    conv.weight.data[0, 0, 0, 0] = -1.9  # below its grid
+    x[0, 0, 1, 1] = -0.3  # below its grid
     return (
         x.requires_grad_(),
         conv,
@@ -70,25 +72,27 @@ def _convolution(stride: int, padding: int, bits: int) -> tuple[Any, ...]:
     )
 
 
-def _with_gradients(output: Any, x: torch.Tensor, conv: nn.Conv2d, *_: Any) -> Any:
+def _observe_gradients(output: Any, x: torch.Tensor, conv: nn.Conv2d, *_: Any) -> Any:
+    """Return the output with its gradients, so that a wrong backward pass is noticed."""
     if not isinstance(output, torch.Tensor):
         return output
-    of_input, of_weight = torch.autograd.grad((output + 0 * x.sum() + 0 * conv.weight.sum()).sum(), (x, conv.weight))
+    zero = 0 * x.sum() + 0 * conv.weight.sum()  # so that a detached tensor gets zeros, and no error
+    of_input, of_weight = torch.autograd.grad(output.sum() + zero, (x, conv.weight))
     return {"output": output.detach(), "gradient of x": of_input, "gradient of the weight": of_weight}
 
 
 def _passes_clipped_values(x: torch.Tensor, conv: nn.Conv2d, *rest: Any) -> torch.Tensor:
+    """Compute `convolve_in_bits`, but let gradients through to clipped values too."""
     input_amax, weight_amax, bits = rest
     half = 2 ** (bits - 1)
     inside = conv.weight.clamp(-half * weight_amax / (half - 1) + 1e-9, weight_amax - 1e-9)
-    weight, x = (
-        conv.weight + (inside - conv.weight).detach(),
-        x + (x.clamp(min=1e-9).clamp(max=input_amax - 1e-9) - x).detach(),
-    )
+    weight = conv.weight + (inside - conv.weight).detach()
+    x = x + (x.clamp(min=1e-9).clamp(max=input_amax - 1e-9) - x).detach()
     return convolve_in_bits(x, _changed(conv, weight=weight), *rest)
 
 
 def _changed(conv: nn.Conv2d, **attributes: Any) -> Any:
+    """Return a stand-in for `conv` with some attributes replaced."""
     return SimpleNamespace(**{"weight": conv.weight, "stride": conv.stride, "padding": conv.padding} | attributes)
 
 
@@ -110,9 +114,8 @@ EXERCISES = (
             "The stride was lost.": lambda x, conv, *rest: convolve_in_bits(x, _changed(conv, stride=1), *rest),
             "The padding was lost.": lambda x, conv, *rest: convolve_in_bits(x, _changed(conv, padding=0), *rest),
         },
-        is_later_addition=True,
         is_strict=True,
-        seen_as=_with_gradients,
+        observe=_observe_gradients,
     ),
     Exercise(
         straight_through_gradient,
@@ -154,8 +157,8 @@ EXERCISES = (
         cases=lambda: [(_values(), 0.5, -4, 3)],
         hint="Use the product rule on scale * round(x / scale), with 1 as the derivative of round.",
         mistakes={
-            "A clipped value is scale * low or scale * high, so its derivative is low or high.": (_ignores_clipped),
-            "Inside the range, x / scale depends on the scale too. That adds -x / scale.": (_only_the_integers),
+            "A clipped value is scale * low or scale * high, so its derivative is low or high.": _ignores_clipped,
+            "Inside the range, x / scale depends on the scale too. That adds -x / scale.": _only_the_integers,
             "That formula holds only inside the range.": lambda x, s, *_: (x / s).round() - x / s,
         },
     ),

@@ -50,7 +50,9 @@ def _three_layers(budget: int) -> tuple[dict[str, list[float]], dict[str, int], 
 
 
 def _priced_by_energy(energies: dict[str, list[float]], piece_flops: dict[str, int], *rest: Any) -> dict[str, int]:
-    return greedy_ranks({n: [e * piece_flops[n] for e in each] for n, each in energies.items()}, piece_flops, *rest)
+    """Compute `greedy_ranks` without dividing each piece's energy by its FLOPs."""
+    scaled = {name: [energy * piece_flops[name] for energy in pieces] for name, pieces in energies.items()}
+    return greedy_ranks(scaled, piece_flops, *rest)
 
 
 EXERCISES = (
@@ -64,7 +66,7 @@ EXERCISES = (
                 lambda energies, piece, whole, budget: greedy_ranks(energies, piece, whole, budget - 1)
             ),
             "Leave out the layers that stay whole.": (
-                lambda energies, *rest: {n: len(each) for n, each in energies.items()} | greedy_ranks(energies, *rest)
+                lambda energies, *rest: {n: len(energies[n]) for n in energies} | greedy_ranks(energies, *rest)
             ),
             "A layer whose pieces cost exactly as much as the whole stays whole. Leave it out.": (
                 lambda energies, piece, whole, budget: greedy_ranks(
@@ -75,7 +77,6 @@ EXERCISES = (
                 lambda *given: greedy_ranks(*given) if given[3] > 68 else dict.fromkeys(given[0], 0) | {"c": 1}
             ),
         },
-        is_later_addition=True,
         is_strict=True,
     ),
     Exercise(

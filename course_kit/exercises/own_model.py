@@ -30,7 +30,7 @@ def plan_cuts(added: dict[str, float], saved: dict[str, float], wanted: float) -
     useful = [name for name in saved if saved[name] > 0]
     plan: list[str] = []
     for name in sorted(useful, key=lambda name: added[name] / saved[name]):
-        if sum(saved[each] for each in plan) >= wanted:
+        if sum(saved[cut] for cut in plan) >= wanted:
             break
         plan.append(name)
     return plan
@@ -43,7 +43,7 @@ def _offers(wanted: float) -> tuple[dict[str, float], dict[str, float], float]:
 
 def _with_slower_cuts(added: dict[str, float], saved: dict[str, float], wanted: float) -> list[str]:
     order = sorted(filter(saved.get, saved), key=lambda name: added[name] / saved[name])
-    return [name for place, name in enumerate(order) if sum(saved[each] for each in order[:place]) < wanted]
+    return [name for place, name in enumerate(order) if sum(saved[cut] for cut in order[:place]) < wanted]
 
 
 EXERCISES = (
@@ -52,7 +52,7 @@ EXERCISES = (
         cases=lambda: [_offers(wanted) for wanted in (4, 2, 10, 0)],
         hint="Drop the cuts that save nothing, sort the rest by added / saved, and take them until you have enough.",
         mistakes={
-            "A cut that makes the model slower has a negative price, and is no bargain. Leave it out.": (
+            "A cut that makes the model slower has a negative price, which would rank it first. Leave it out.": (
                 _with_slower_cuts
             ),
             "Rank by the divergence for each millisecond, not by the divergence.": (
@@ -61,7 +61,6 @@ EXERCISES = (
             "Stop once the savings reach `wanted`.": lambda added, saved, _: plan_cuts(added, saved, torch.inf),
             "Saving exactly `wanted` is enough.": lambda added, saved, ms: plan_cuts(added, saved, ms + 1e-6),
         },
-        is_later_addition=True,
         is_strict=True,
     ),
     Exercise(

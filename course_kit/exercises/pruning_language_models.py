@@ -30,14 +30,14 @@ def quietest_run(states: Tensor, count: int) -> int:
 
 
 def _layer(seed: int, kept: list[int], damping: float) -> tuple[Tensor, Tensor, Tensor, float]:
-    """In float64, so that an inverse and a solver agree."""
+    """Return the arguments of `refit_columns`, in float64, so that an inverse and a solver agree."""
     generator = torch.Generator().manual_seed(seed)
     weight, inputs = (torch.randn(rows, 5, generator=generator).double() for rows in (3, 12))
     return weight, inputs.T @ inputs / len(inputs), torch.tensor(kept), damping
 
 
 def _stream(seed: int) -> Tensor:
-    """A random walk, as the residual stream is if every block adds something of its own."""
+    """Return a random walk, which is what the residual stream is if every block adds something independent."""
     return torch.randn(9, 4, 6, generator=torch.Generator().manual_seed(seed)).cumsum(dim=0)
 
 
@@ -77,7 +77,7 @@ EXERCISES = (
             "The positions take room too.": lambda bits: 2,
             "Only the two weights that stay need a position.": lambda bits: 4 * bits / (2 * bits + 8),
             "Each of the two weights has a position of two bits.": lambda bits: 4 * bits / (2 * bits + 2),
-            "That is the share that is left. Turn it over.": lambda bits: 1 / two_four_shrinkage(bits),
+            "That is the fraction that is left. Take its reciprocal.": lambda bits: 1 / two_four_shrinkage(bits),
         },
     ),
     Exercise(
@@ -89,7 +89,7 @@ EXERCISES = (
             "`removed` counts the blocks that go, not those that stay.": (
                 lambda h, b, d, r: decoding_gain(h, b, d, d - r)
             ),
-            "That is the share of the time that is left. Turn it over.": (
+            "That is the fraction of the time that is left. Take its reciprocal.": (
                 lambda h, b, d, r: 1 / decoding_gain(h, b, d, r)
             ),
         },

@@ -61,7 +61,6 @@ EXERCISES = (
             ),
             "Square the errors.": _least_absolute_error,
         },
-        is_later_addition=True,
         is_strict=True,
     ),
     Exercise(

@@ -27,17 +27,18 @@ def cut_deeper(weights: dict[str, Tensor], masks: dict[str, Tensor], sparsity: f
     in_one_row = torch.cat(scores)
     keep = torch.ones_like(in_one_row, dtype=torch.bool)
     keep[in_one_row.argsort()[: round(sparsity * len(keep))]] = False
-    parts = keep.split([len(each) for each in scores])
+    parts = keep.split([len(layer) for layer in scores])
     return {name: part.view(weights[name].shape) for name, part in zip(weights, parts, strict=True)}
 
 
 def _after_a_round(sparsity: float) -> tuple[dict[str, Tensor], dict[str, Tensor], float]:
+    """Return a case in which two weights are pruned already, and a survivor that is 0 comes after them."""
     weights = {"a": torch.tensor([[0.9, -0.8], [0.7, 1.3]]), "b": torch.tensor([-0.6, 0.1, 0.0, 1.0, 0.5, -0.4])}
-    return weights, {name: (each != 0.7) & (each != 0.1) for name, each in weights.items()}, sparsity
+    return weights, {name: (weight != 0.7) & (weight != 0.1) for name, weight in weights.items()}, sparsity
 
 
 def _with_a_surviving_zero() -> tuple[dict[str, Tensor], dict[str, Tensor], float]:
-    """The zero comes before the weight that has gone. In `_after_a_round` it comes after."""
+    """Return a case in which a survivor that is 0 comes before the pruned weight."""
     weights = {"a": torch.tensor([0.0, 0.5, -0.3]), "b": torch.tensor([0.8, 0.2])}
     return weights, {name: weight != 0.8 for name, weight in weights.items()}, 0.2
 
@@ -56,7 +57,7 @@ EXERCISES = (
             "What the old masks removed must stay removed, whatever its value now.": (
                 lambda weights, masks, share: cut_deeper(weights, {n: m | True for n, m in masks.items()}, share)
             ),
-            "The sparsity is a share of all the weights, with those that have gone already.": (
+            "The sparsity is a fraction of all the weights, with those that have gone already.": (
                 lambda weights, masks, share: cut_deeper(weights, masks, 0.2 + 0.8 * share)
             ),
             "Rank by size: a large negative weight matters too.": (
@@ -67,19 +68,18 @@ EXERCISES = (
                 lambda weights, masks, share: {n: cut_deeper({n: w}, masks, share)[n] for n, w in weights.items()}
             ),
         },
-        is_later_addition=True,
         is_strict=True,
     ),
     Exercise(
         survivors_removed,
         cases=lambda: [([0.3, 0.6, 0.9],), ([0.5, 0.75],)],
-        hint="Before the first round the sparsity is 0. Divide each rise by the share that was still there.",
+        hint="Before the first round the sparsity is 0. Divide each rise by the fraction that was still there.",
         mistakes={
-            "Those are shares of the original weights. Divide by what was left before the round.": (
+            "Those are fractions of the original weights. Divide by what was left before the round.": (
                 lambda sparsities: [after - before for before, after in pairwise([0, *sparsities])]
             ),
             "The first round is missing: it starts from a sparsity of 0.": lambda s: survivors_removed(s)[1:],
-            "Those are the shares that survive.": lambda s: [1 - share for share in survivors_removed(s)],
+            "Those are the fractions that survive.": lambda s: [1 - share for share in survivors_removed(s)],
         },
     ),
     Exercise(
@@ -91,7 +91,7 @@ EXERCISES = (
             "`round` may stop a round short of the target. Use `math.ceil`.": (
                 lambda target, share: round(math.log(1 - target) / math.log(1 - share))
             ),
-            "Each round takes its share of the survivors, not of the original weights.": (
+            "Each round removes a fraction of the survivors, not of the original weights.": (
                 lambda target, share: math.ceil(target / share)
             ),
         },
@@ -103,7 +103,7 @@ EXERCISES = (
         mistakes={
             "The first cut counts as one of the rounds.": lambda t, first, n: hybrid_schedule(t, first, n + 1),
             "The list should begin with the first cut.": lambda t, first, n: hybrid_schedule(t, first, n)[1:],
-            "That adds equal steps. Each later round should keep an equal share of the survivors.": (
+            "That adds equal steps. Each later round should keep an equal fraction of the survivors.": (
                 lambda target, first, n: [first + (target - first) * done / (n - 1) for done in range(n)]
             ),
             "That overshoots: the later rounds start from 1 - first, not from 1.": (

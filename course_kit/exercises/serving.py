@@ -36,24 +36,35 @@ def pack_q4_0(weights: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _lookup(tokens: list[int], count: int, sizes: Iterable[int], which: int = 0, skip: bool = True) -> list[int]:
+    """Compute `prompt_lookup` with other ending sizes, another of the matches, or without skipping the match."""
     for size in sizes:
-        if starts := [each for each in range(len(tokens) - size) if tokens[each : each + size] == tokens[-size:]]:
-            return tokens[starts[which] + size * skip :][:count]
+        ending = tokens[-size:]
+        starts = [start for start in range(len(tokens) - size) if tokens[start : start + size] == ending]
+        if starts:
+            first = starts[which] + size if skip else starts[which]
+            return tokens[first : first + count]
     return []
 
 
 def _best(acceptance: float, cost: float, lengths: range, own_token: bool = True) -> int:
-    return max(lengths, key=lambda k: sum(acceptance**i for i in range(not own_token, k + 1)) / (1 + k * cost))
+    """Compute `best_draft_length` over other lengths, or without the target model's own token."""
+    first_power = 0 if own_token else 1
+
+    def speedup(length: int) -> float:
+        return sum(acceptance**power for power in range(first_power, length + 1)) / (1 + length * cost)
+
+    return max(lengths, key=speedup)
 
 
 def _packed(weights: Tensor, order: Tensor, highest: int = 15) -> tuple[Tensor, Tensor]:
+    """Compute `pack_q4_0` with the codes in another order, or with another highest code."""
     scale, _ = pack_q4_0(weights)
     codes = ((weights / scale).round() + 8).clamp(0, highest).to(torch.uint8)[order]
     return scale, codes[:16] | (codes[16:] << 4)
 
 
 def _block(seed: int, extreme: float) -> tuple[Tensor]:
-    """One weight is nearly the extreme's opposite, which no level reaches."""
+    """Return 32 weights. One is nearly the opposite of `extreme`, so that its code must be clamped."""
     weights = torch.rand(32, generator=torch.Generator().manual_seed(seed)) - 0.5
     weights[20], weights[3] = extreme, -0.98 * extreme
     return (weights,)

@@ -38,6 +38,7 @@ def to_csr(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _with_pointers(change: Callable[[Tensor], Tensor]) -> Callable[[Tensor], tuple[Tensor, ...]]:
+    """Return `to_csr` with a change to its row pointers."""
     return lambda matrix: (*to_csr(matrix)[:2], change(to_csr(matrix)[2]))
 
 
@@ -53,7 +54,6 @@ EXERCISES = (
             "An empty row needs a pointer too.": _with_pointers(torch.unique),
             "Negative values are not zero.": lambda matrix: to_csr(matrix.relu()),
         },
-        is_later_addition=True,
         is_strict=True,
     ),
     Exercise(

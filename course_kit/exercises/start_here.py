@@ -23,11 +23,11 @@ def images_needed(accuracy: float, margin: float) -> int:
 
 
 def global_masks(scores: list[Tensor], sparsity: float) -> list[Tensor]:
-    in_one_row = torch.cat([each.flatten() for each in scores])
+    in_one_row = torch.cat([layer.flatten() for layer in scores])
     keep = torch.ones_like(in_one_row)
     keep[in_one_row.argsort()[: round(sparsity * len(in_one_row))]] = 0
-    parts = keep.split([each.numel() for each in scores])
-    return [part.view_as(each) for part, each in zip(parts, scores, strict=True)]
+    parts = keep.split([layer.numel() for layer in scores])
+    return [part.view_as(layer) for part, layer in zip(parts, scores, strict=True)]
 
 
 def _scores() -> list[Tensor]:
@@ -41,11 +41,13 @@ EXERCISES = (
         hint="torch.cat joins the flattened scores, and argsort puts the lowest first. split cuts a vector up again.",
         mistakes={
             "That ranks each layer by itself. Put all the scores into one ranking.": (
-                lambda scores, sparsity: [global_masks([each], sparsity)[0] for each in scores]
+                lambda scores, sparsity: [global_masks([layer], sparsity)[0] for layer in scores]
             ),
             "A 1 marks a weight that stays.": lambda scores, share: [1 - mask for mask in global_masks(scores, share)],
-            "That removes the highest scores.": lambda scores, share: global_masks([-each for each in scores], share),
-            "The sparsity is the share that goes.": lambda scores, sparsity: global_masks(scores, 1 - sparsity),
+            "That removes the highest scores.": lambda scores, share: global_masks([-x for x in scores], share),
+            "The sparsity is the fraction that is removed.": lambda scores, sparsity: global_masks(
+                scores, 1 - sparsity
+            ),
             "Round the number of weights to remove with `round`. `int` rounds it down.": (
                 lambda scores, sparsity: global_masks(scores, math.floor(10 * sparsity) / 10)
             ),
@@ -53,9 +55,8 @@ EXERCISES = (
                 lambda scores, share: [mask.flatten() for mask in global_masks(scores, share)]
             ),
         },
-        is_later_addition=True,
         is_strict=True,
-        seen_as=lambda masks, *_: [each.float() if isinstance(each, Tensor) else each for each in masks],
+        observe=lambda masks, *_: [mask.float() if isinstance(mask, Tensor) else mask for mask in masks],
     ),
     Exercise(
         weight_mebibytes,

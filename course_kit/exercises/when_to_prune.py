@@ -29,7 +29,7 @@ def _layer(count: int) -> tuple[Tensor, Tensor, Tensor, int]:
     return weight * (draw > 0), gradient, draw > 0, count
 
 
-def _drops_the_dead(weight: Tensor, gradient: Tensor, mask: Tensor, count: int) -> Tensor:
+def _drops_pruned(weight: Tensor, gradient: Tensor, mask: Tensor, count: int) -> Tensor:
     return mask | regrow(weight, gradient, mask, count)
 
 
@@ -46,10 +46,12 @@ def share_out(shapes: list[tuple[int, ...]], total: float) -> list[float]:
 
 
 def _uncapped(shapes: list[tuple[int, ...]], total: float) -> list[float]:
+    """Divide `total` among the layers, even where a layer has fewer weights than it gets."""
     return [total * sum(shape) / sum(map(sum, shapes)) for shape in shapes]
 
 
 def _capped_once(shapes: list[tuple[int, ...]], total: float) -> list[float]:
+    """Compute `share_out`, but redistribute the surplus only once."""
     full = [shape for shape, kept in zip(shapes, _uncapped(shapes, total), strict=True) if kept > math.prod(shape)]
     rest = iter(_uncapped([shape for shape in shapes if shape not in full], total - sum(map(math.prod, full))))
     return [float(math.prod(shape)) if shape in full else next(rest) for shape in shapes]
@@ -66,11 +68,10 @@ EXERCISES = (
                 lambda shapes, total: list(map(min, _uncapped(shapes, total), map(math.prod, shapes)))
             ),
             "Sharing out the surplus can overfill another layer. Repeat until none does.": _capped_once,
-            "Return the numbers of weights, and not their shares.": (
+            "Return the numbers of weights, and not their densities.": (
                 lambda shapes, total: [n / math.prod(s) for n, s in zip(share_out(shapes, total), shapes, strict=True)]
             ),
         },
-        is_later_addition=True,
         is_strict=True,
     ),
     Exercise(
@@ -78,7 +79,7 @@ EXERCISES = (
         cases=lambda: [(_layer(1)[2], _layer(2)[2]), (_layer(3)[2], _layer(4)[2])],
         hint="For masks, & is 'kept by both' and | is 'kept by either'. Sum each, and divide.",
         mistakes={
-            "That also counts the weights that both removed, which flatters sparse masks.": (
+            "That also counts the weights that both removed, which is too high for sparse masks.": (
                 lambda first, second: (first == second).float().mean()
             ),
             "Divide by what either mask keeps, not by what the first does.": lambda a, b: (a & b).sum() / a.sum(),
@@ -90,7 +91,7 @@ EXERCISES = (
         cases=lambda: [([0, 0, 0, 0.9],), ([0.2, 0.8, 0.9],)],
         hint="A step at sparsity s would cost 1 - s of a dense step. Take the mean.",
         mistakes={
-            "That is the share saved. Return the share spent.": lambda sparsities: 1 - ideal_cost(sparsities),
+            "That is the fraction saved. Return the fraction spent.": lambda sparsities: 1 - ideal_cost(sparsities),
             "That is the cost of the last step. The earlier ones were denser.": lambda sparsities: 1 - sparsities[-1],
             "Divide by the cost of as many dense steps.": lambda s: ideal_cost(s) * len(s),
         },
@@ -100,12 +101,12 @@ EXERCISES = (
         cases=lambda: [_layer(2), _layer(3), _layer(4)],
         hint="Hide the wrong candidates with masked_fill and ±inf, then use topk twice on the flattened tensors.",
         mistakes={
-            "Nothing was dropped: the smallest weights are the pruned zeros. Drop from the living.": _drops_the_dead,
+            "Nothing was dropped: the smallest weights are the pruned zeros. Drop unpruned ones.": _drops_pruned,
             "Nothing grew. Choose among the pruned weights only.": lambda w, g, m, n: m & regrow(w, g, m, n),
             "Grow by the gradient's size, whatever its sign.": lambda w, g, m, n: regrow(w, g - g.min(), m, n),
             "Drop by the weight's size, whatever its sign.": lambda w, g, m, n: regrow(w - w.min(), g, m, n),
         },
         is_strict=True,
-        seen_as=lambda mask, *_: mask.float() if isinstance(mask, Tensor) else mask,
+        observe=lambda mask, *_: mask.float() if isinstance(mask, Tensor) else mask,
     ),
 )

@@ -20,6 +20,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import course_utils.exercises
 from course_kit.grading.gradebook import Gradebook, Row
 from course_kit.grading.steps import Task, limits_for
 from course_kit.grading.submissions import Submission, find_submissions
@@ -40,12 +41,14 @@ def grade(folder: Path, out: Path, checks: Path | None, seconds: float) -> None:
             raise CourseError(f"Grading needs {module}.\nRun: {pip_command(package)}")
     own_checks = (str(checks.resolve()), _read_checks(checks)) if checks else None
     book = Gradebook(out, folder, checks)
-    submissions = find_submissions(folder, ignored=[*book.files(), *([checks] if checks else [])])
+    ignored = [*book.files(), checks] if checks else book.files()
+    submissions = find_submissions(folder, ignored)
     if not submissions:
         raise CourseError(f"{folder} holds no notebooks.\nName a notebook, a zip file, or the folder that has them.")
 
     settings = _settings()
-    conditions = _digest([own_checks and own_checks[1], float(seconds), settings, _course_code()])
+    checks_source = own_checks[1] if own_checks else None
+    conditions = _digest([checks_source, float(seconds), settings, _course_code()])
     fingerprints = {submission.name: _digest([conditions, asdict(submission)]) for submission in submissions}
     book.keep_only(fingerprints)
     if book.rows:
@@ -60,6 +63,7 @@ def grade(folder: Path, out: Path, checks: Path | None, seconds: float) -> None:
 
 
 def _read_checks(path: Path) -> str:
+    """Return the source of the instructor's checks, which must parse and define at least one."""
     advice = "Write functions named check_SOMETHING(notebook), which assert something about notebook.NAME."
     try:
         source = importlib.util.decode_source(path.read_bytes())
@@ -82,9 +86,9 @@ def _settings() -> dict[str, str]:
 
 def _course_code() -> list[str]:
     """Return the source of the checks and of the grader, because marks from another version may differ."""
-    here = Path(__file__).parent
-    paths = [*here.glob("*.py"), *(here.parent / "exercises").rglob("*.py"), *(here.parent / "labs").rglob("*.py")]
-    return [path.read_text("utf-8") for path in sorted(paths)]
+    kit = Path(__file__).parents[1]
+    folders = [kit / "grading", kit / "exercises", kit / "labs", Path(course_utils.exercises.__file__).parent]
+    return [path.read_text("utf-8") for folder in folders for path in sorted(folder.rglob("*.py"))]
 
 
 def _digest(value: object) -> str:
@@ -92,6 +96,7 @@ def _digest(value: object) -> str:
 
 
 def _row(submission: Submission, checks: tuple[str, str] | None, seconds: float, settings: dict[str, str]) -> Row:
+    """Grade one submission, and return its row."""
     if submission.problem:
         return {"status": "not a notebook", "notes": submission.problem}
     if shutil.disk_usage(tempfile.gettempdir()).free < _LEAST_DISK_BYTES:  # the notebook would be blamed for it
@@ -100,7 +105,7 @@ def _row(submission: Submission, checks: tuple[str, str] | None, seconds: float,
             "Free some space, or set TMPDIR to another folder, and repeat the command."
         )
     started = time.perf_counter()
-    answer = _supervised(Task(submission.cells, submission.modules, checks, limits_for(seconds), settings))
+    answer = run_supervised(Task(submission.cells, submission.modules, checks, limits_for(seconds), settings))
     if "problem" in answer:
         raise CourseError(answer["problem"])
     verdicts = answer["verdicts"]
@@ -115,8 +120,11 @@ def _row(submission: Submission, checks: tuple[str, str] | None, seconds: float,
     }
 
 
-def _supervised(task: Task) -> dict[str, Any]:
-    """Return the supervisor's answer. When its input closes, however this process ends, it stops the notebook."""
+def run_supervised(task: Task) -> dict[str, Any]:
+    """Run a supervisor process on the task, and return its answer.
+
+    It stops the notebook when its input closes, which happens however this process ends.
+    """
     command = [sys.executable, "-P", "-m", f"{__name__}.supervisor"]
     # Apart from the terminal, so that it outlives Ctrl-C and a closed window, and can clean up.
     no_console = getattr(subprocess, "CREATE_NO_WINDOW", 0)

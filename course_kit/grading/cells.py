@@ -20,7 +20,7 @@ from types import CodeType
 from typing import Any
 
 from course_kit.grading.shell import start_shell
-from course_kit.grading.steps import Log, Task, described
+from course_kit.grading.steps import Log, Task, describe_error
 
 # These only measure or hide what the rest of the cell does.
 _TRANSPARENT_MAGIC = re.compile(r"\A\s*%%(time|prun.*|capture( +--\S+)*)[ \t]*$", re.MULTILINE)
@@ -29,6 +29,8 @@ _NOTED_ERRORS = 3
 
 @dataclass(frozen=True)
 class _Statement:
+    """One top-level statement of a cell."""
+
     position: tuple[int, int]
     """The number of its code cell, and its index there."""
     node: ast.stmt
@@ -50,23 +52,27 @@ class _Statement:
         return set()
 
     def is_blank(self) -> bool:
+        """Return whether it defines a function that only raises NotImplementedError."""
         if not isinstance(self.node, ast.FunctionDef):
             return False
-        body = self.node.body[ast.get_docstring(self.node) is not None :]
+        body = self.node.body if ast.get_docstring(self.node) is None else self.node.body[1:]
         return len(body) == 1 and ast.unparse(body[0]).startswith("raise NotImplementedError")
 
 
 class Notebook:
+    """A handed-in notebook in an IPython shell, with the functions that its cells have defined."""
+
     def __init__(self, task: Task, log: Log) -> None:
-        self._task, self._log = task, log
+        self._task = task
+        self._log = log
         self._shell = start_shell("\n".join([*task.cells, *task.modules.values()]))
         self.names: dict[str, Any] = self._shell.user_ns
         self.written: dict[str, Callable[..., Any]] = {}
         """The learner's last function of each name, even if the name has been given to something else since."""
         self.unreadable: dict[str, str] = {}
         """By the name of a function, the syntax error in its cell."""
-        self._seen = dict(self.names)
-        self._used: dict[str, dict[str, Any]] = {}
+        self._last_values = dict(self.names)
+        self._globals_at_definition: dict[str, dict[str, Any]] = {}
         self._defined_at: dict[str, tuple[int, int]] = {}
         self._waiting: list[_Statement] = []
         self._errors: dict[tuple[int, int], str] = {}
@@ -76,13 +82,7 @@ class Notebook:
         """Run every cell, and return notes on those that failed."""
         for number, source in enumerate(self._task.cells, 1):
             self._run_cell(number, source)
-        while self._waiting:
-            waiting, self._waiting = self._waiting, []
-            for statement in waiting:
-                if all(self._defined_at.get(name, (0, 0)) < statement.position for name in statement.defines()):
-                    self._run(statement)
-            if len(self._waiting) == len(waiting):
-                break
+        self._retry_waiting()
         errors: dict[int, str] = {}
         for (number, _), error in sorted(self._errors.items()):
             errors.setdefault(number, f"code cell {number} raised {error}")
@@ -90,8 +90,20 @@ class Notebook:
 
     def rebound_since(self, name: str) -> dict[str, Any]:
         """Return the globals of the function `name` that have been replaced since its cell ran, as they were then."""
-        used = self._used.get(name, {})
+        used = self._globals_at_definition.get(name, {})
         return {other: value for other, value in used.items() if other != name and self.names.get(other) is not value}
+
+    def _retry_waiting(self) -> None:
+        """Run the definitions that raised a NameError again, until a round fixes none of them."""
+        while self._waiting:
+            waiting = self._waiting
+            self._waiting = []
+            for statement in waiting:
+                # A later definition of the same name wins.
+                if all(self._defined_at.get(name, (0, 0)) < statement.position for name in statement.defines()):
+                    self._run(statement)
+            if len(self._waiting) == len(waiting):
+                break
 
     def _run_cell(self, number: int, source: str) -> None:
         nodes, has_failed = self._parse(number, source)
@@ -102,9 +114,10 @@ class Notebook:
                 continue
             if statement.is_blank() and names <= self._defined_at.keys() & self.written.keys():
                 continue
-            has_failed |= not self._run(statement)
-        for name in self.written.keys() - self._used.keys():
-            self._used[name] = _globals_used(self.written[name], self.names)
+            if not self._run(statement):
+                has_failed = True
+        for name in self.written.keys() - self._globals_at_definition.keys():
+            self._globals_at_definition[name] = _globals_used(self.written[name], self.names)
         if pyplot := sys.modules.get("matplotlib.pyplot"):
             pyplot.close("all")  # as Jupyter does after each cell
 
@@ -122,9 +135,9 @@ class Notebook:
             code = self._shell.transform_cell(code)
             return ast.parse(code, "cell").body, False
         except Exception as error:  # IPython's transformers raise more than SyntaxError
-            self._errors[number, -1] = described(error)
+            self._errors[number, -1] = describe_error(error)
             for name in re.findall(r"^\s*def\s+(\w+)", code, re.MULTILINE):
-                self.unreadable[name] = f"code cell {number} has a {described(error)}"
+                self.unreadable[name] = f"code cell {number} has a {describe_error(error)}"
         lines = code.split("\n")
         for end in reversed(range(len(lines))):
             if lines[end][:1].strip():  # not in the middle of a function
@@ -147,19 +160,20 @@ class Notebook:
                 self._defined_at |= dict.fromkeys(statement.defines(), statement.position)
             return True
         error = result.error_before_exec or result.error_in_exec
-        self._errors[statement.position] = described(error)
+        self._errors[statement.position] = describe_error(error)
         if isinstance(error, NameError) and statement.defines():
             self._waiting.append(statement)
         return False
 
     def _note_functions(self, is_import: bool) -> None:
+        """Add the functions that the last statement bound to `written`, except the course's own."""
         for name, value in list(self.names.items()):
-            if callable(value) and value is not self._seen.get(name):
-                self._seen[name] = value
+            if callable(value) and value is not self._last_values.get(name):
+                self._last_values[name] = value
                 hides_answer = is_import and name in self._defined_at and not self._is_handed_in(value)
                 if not is_from_course(value) and not hides_answer:
                     self.written[name] = value
-                    self._used.pop(name, None)
+                    self._globals_at_definition.pop(name, None)
 
     def _is_handed_in(self, function: object) -> bool:
         return f"{getattr(function, '__module__', '')}.py" in self._task.modules
@@ -182,8 +196,10 @@ def _globals_used(function: object, names: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_from_notebook(function: object) -> bool:
+    """Return whether a cell defined the function."""
     return getattr(function, "__module__", None) == "__main__"
 
 
 def is_from_course(function: object) -> bool:
+    """Return whether the function is from one of the course's packages."""
     return str(getattr(function, "__module__", "")).startswith(("course_kit.", "course_utils.", "shrinker."))

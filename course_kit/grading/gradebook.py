@@ -17,7 +17,10 @@ _COLUMNS = ("notebook", "status", "correct", "out of", "seconds", "notes")
 
 
 class Gradebook:
-    """Writes over a file only if that holds exactly what grading the same folder with the same checks last wrote."""
+    """The rows of one grading job, and their CSV file.
+
+    It overwrites the file only if that holds exactly what the same folder with the same checks last gave.
+    """
 
     def __init__(self, out: Path, folder: Path, checks: Path | None) -> None:
         self.rows: dict[str, Row] = {}
@@ -51,12 +54,16 @@ class Gradebook:
             self.save()
 
     def add(self, name: str, row: Row) -> None:
+        """Add a row, and save it at once if it took a notebook's run to make."""
         self.rows[name] = row
         if "correct" in row:  # the other rows cost no time, and there may be thousands
             self.save()
 
     def save(self) -> None:
-        """Write the record first. It accepts the old CSV file too, so an interruption between the two is harmless."""
+        """Write the record, and then the CSV file.
+
+        The record accepts the old CSV file too, so an interruption between the two is harmless.
+        """
         current = self._require_unedited()
         names = [name for name in self._fingerprints if name in self.rows]
         content = _spreadsheet([{"notebook": name} | self.rows[name] for name in names])
@@ -67,22 +74,25 @@ class Gradebook:
 
     def _located(self, path: Path) -> str:
         """Return `path` as seen from the CSV file, so that a folder that holds both may be moved."""
-        path, base = path.resolve(), self._out.parent.resolve()
+        path = path.resolve()
+        base = self._out.parent.resolve()
         return str(path.relative_to(base) if path.is_relative_to(base) else path)
 
     def _read_record(self) -> None:
         try:
             record = json.loads(self._record.read_bytes())
-            job, self._digests = record["job"], list(record["digests"])
+            job = record["job"]
+            self._digests = list(record["digests"])
             for name, entry in record["rows"].items():
-                self.rows[name], self._fingerprints[name] = entry["row"], entry["fingerprint"]
+                self.rows[name] = entry["row"]
+                self._fingerprints[name] = entry["fingerprint"]
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise self._refusal("exists, and may hold your own marks") from error
         if job != self._job:
             raise self._refusal("holds the marks of another folder, or from other checks")
 
     def _require_unedited(self) -> list[str]:
-        """Return the digest of the CSV file, in a list that is empty if there is no file."""
+        """Raise if the CSV file was edited. Return its digest, in a list that is empty if there is no file."""
         if not os.path.lexists(self._out):
             return []
         if not self._out.is_file() or (digest := _digest(self._out.read_bytes())) not in self._digests:
@@ -98,12 +108,15 @@ def _digest(content: bytes) -> str:
 
 
 def _spreadsheet(rows: list[Row]) -> bytes:
+    """Return the content of the CSV file."""
     points = ("points", "possible") if any("points" in row for row in rows) else ()
     columns = list(dict.fromkeys([*_COLUMNS, *points, *(name for row in rows for name in row)]))
     text = io.StringIO()
-    lines = (columns, *([row.get(name, "") for name in columns] for row in rows))
-    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_as_text, line) for line in lines)
-    return text.getvalue().encode("utf-8-sig", errors="backslashreplace")  # the mark tells Excel that it is UTF-8
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow([_as_text(name) for name in columns])
+    for row in rows:
+        writer.writerow([_as_text(row.get(name, "")) for name in columns])
+    return text.getvalue().encode("utf-8-sig", errors="backslashreplace")  # the BOM tells Excel that it is UTF-8
 
 
 def _as_text(cell: object) -> object:

@@ -16,6 +16,8 @@ _IGNORED_MAGICS = re.compile(rf"{_INSTALLERS}|debug|pdb|edit|gui|tensorboard")
 
 
 class GradingShell(InteractiveShell):
+    """An IPython shell that skips installers, debuggers and windows."""
+
     def run_line_magic(self, magic_name: str, line: str, _stack_depth: int = 1) -> Any:
         if _IGNORED_MAGICS.fullmatch(magic_name):
             return None
@@ -37,20 +39,20 @@ class GradingShell(InteractiveShell):
         return super().getoutput(cmd, split, depth + 1)
 
     def enable_gui(self, gui: str | None = None) -> None:
-        """There is no event loop."""
+        """Do nothing, because there is no event loop."""
 
     def enable_matplotlib(self, gui: str | None = None) -> tuple[None, str]:
         return None, "agg"
 
     def ask_exit(self) -> None:
-        """IPython's `exit()` and `quit()` call this."""
+        """Raise SystemExit. IPython's `exit()` and `quit()` call this."""
         raise SystemExit
 
     def showtraceback(self, *arguments: Any, **options: Any) -> None:
-        """Nobody reads it, and that of an endless recursion takes long to format."""
+        """Show nothing. Nobody reads a traceback here, and that of an endless recursion takes long to format."""
 
     def _tee(self, channel: str) -> AbstractContextManager[None]:
-        """IPython 9 would keep in memory all that a notebook prints."""
+        """Capture no output. IPython 9 would keep in memory all that a notebook prints."""
         return nullcontext()
 
 
@@ -66,14 +68,18 @@ def start_shell(code: str) -> GradingShell:
 
 
 def _refuse_installing(event: str, arguments: tuple[Any, ...]) -> None:
+    """Raise if a new process would run an installer. This is an audit hook."""
     if event in ("subprocess.Popen", "os.exec", "os.posix_spawn", "os.system"):
         command = arguments[0 if event == "os.system" else 1]
-        if _INSTALLS.search(" ".join(map(str, command)) if isinstance(command, list | tuple) else str(command)):
+        line = " ".join(map(str, command)) if isinstance(command, list | tuple) else str(command)
+        if _INSTALLS.search(line):
             raise PermissionError("grading installs and removes no packages")
 
 
 def _keep_windows_closed() -> None:
+    """Disable the calls by which Matplotlib and Pillow open windows."""
     import matplotlib
     from PIL import ImageShow
 
-    vars(matplotlib)["use"] = vars(ImageShow)["show"] = lambda *_, **__: None
+    vars(matplotlib)["use"] = lambda *_, **__: None
+    vars(ImageShow)["show"] = lambda *_, **__: None

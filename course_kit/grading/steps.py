@@ -15,7 +15,9 @@ from typing import Any
 START = "start"
 """The step before any of the learner's code. A failure in it is not the learner's."""
 
-_FUNCTION_BYTES, _OTHER_BYTES = 2 << 30, 4 << 30
+FUNCTION_BYTES = 2 << 30
+_OTHER_BYTES = 4 << 30
+_LEAST_FUNCTION_SECONDS = 10
 _LOADING_SECONDS = 600
 _NOTE_LENGTH = 200
 
@@ -27,15 +29,18 @@ def limits_for(seconds: float) -> dict[str, Limit]:
     """Return the limit for each kind of step. A checked function gets tiny inputs, so it needs less than a cell."""
     return {
         "cell": (seconds, _OTHER_BYTES),
-        "function": (min(seconds, max(seconds / 5, 10)), _FUNCTION_BYTES),
+        "function": (min(seconds, max(seconds / 5, _LEAST_FUNCTION_SECONDS)), FUNCTION_BYTES),
         "loading": (max(seconds, _LOADING_SECONDS), _OTHER_BYTES),
     }
 
 
 @dataclass
 class Task:
+    """All that a worker needs to grade one notebook."""
+
     cells: list[str]
     modules: dict[str, str]
+    """By file name, the source of the learner's own modules."""
     checks: tuple[str, str] | None
     """The path and the source of the instructor's own checks."""
     limits: dict[str, Limit]
@@ -47,7 +52,7 @@ class Task:
 
 
 class Log:
-    """The worker's side: one JSON object on each line of a file."""
+    """The worker's messages to the supervisor: one JSON object on each line of a file."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -55,12 +60,14 @@ class Log:
         self._current = {"step": START, "kind": "loading"}
 
     def write(self, **event: Any) -> None:
+        """Append one event."""
         if os.getpid() != self._process:  # a copy that the notebook forked
             os._exit(0)
         with self._path.open("ab") as file:
             file.write(json.dumps(event).encode() + b"\n")
 
     def begin(self, step: str, kind: str) -> None:
+        """Announce a step. `kind` picks its limits."""
         self._current = {"step": step, "kind": kind}
         self.write(**self._current)
 
@@ -75,9 +82,11 @@ class Log:
             self.begin(**outer)
 
 
-def described(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
+    """Return the error's type and message, cut to the length of a note."""
     return f"{type(error).__name__}: {error}".removesuffix(": ")[:_NOTE_LENGTH]
 
 
-def shortened(notes: list[str]) -> list[str]:
+def shorten_notes(notes: list[str]) -> list[str]:
+    """Return the notes, cut to a length that suits a spreadsheet."""
     return [note[:_NOTE_LENGTH] for note in notes]

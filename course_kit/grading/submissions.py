@@ -15,9 +15,14 @@ from typing import IO, Any
 
 FILE_BYTES = 200 << 20
 # For a zip file on the disk, together with those inside it:
-ZIP_BYTES, ZIP_ENTRIES, ZIP_DEPTH = 4 << 30, 20_000, 3
+ZIP_BYTES = 4 << 30
+ZIP_ENTRIES = 20_000
+ZIP_DEPTH = 3
 _MODULE_BYTES = 1 << 20
 _HEAD_BYTES = 1024
+_ZIP_SIGNATURE = b"PK\x03\x04"
+_BOMS_AND_SPACES = b"\xef\xbb\xbf\xff\xfe\0 \t\r\n"
+_ENCRYPTED_FLAG = 1
 
 _MADE_BY_TOOLS = re.compile(
     r"\.ipynb_checkpoints|\.virtual_documents|__MACOSX|__pycache__|\.git|\.venv|\.DS_Store|\._.*|Thumbs\.db|desktop\.ini"
@@ -31,6 +36,8 @@ Opener = Callable[[], IO[bytes]]
 
 @dataclass(frozen=True)
 class Submission:
+    """One handed-in file: a notebook's code, or the reason why it cannot be graded."""
+
     name: str
     cells: list[str] = field(default_factory=list)
     """The source of each code cell."""
@@ -42,6 +49,8 @@ class Submission:
 
 @dataclass
 class _ZipBudget:
+    """What may still be read from one zip file and those inside it. This stops zip bombs."""
+
     bytes_left: int
     entries_left: int
 
@@ -50,12 +59,14 @@ def find_submissions(path: Path, ignored: Sequence[Path] = ()) -> list[Submissio
     """Return an entry for every file in `path`, or for `path` itself, by name. Nothing is unpacked to the disk."""
     if path.is_dir():
         root = path.resolve()
-        found = list(_in_folder(root, "", root, {root: "."}, {os.path.realpath(file) for file in ignored}))
+        ignored_paths = {os.path.realpath(file) for file in ignored}
+        found = list(_in_folder(root, "", root, {root: "."}, ignored_paths))
     else:
         found = list(_on_disk(path, path.name)) if path.exists() else []
     by_name: dict[str, Submission] = {}
     for submission in found:
-        name, copies = submission.name, 1
+        name = submission.name
+        copies = 1
         while name in by_name:  # a zip file may hold one name twice
             copies += 1
             name = f"{submission.name} ({copies})"
@@ -66,13 +77,15 @@ def find_submissions(path: Path, ignored: Sequence[Path] = ()) -> list[Submissio
 def _in_folder(
     folder: Path, prefix: str, root: Path, visited: dict[Path, str], ignored: set[str]
 ) -> Iterator[Submission]:
+    """Yield the submissions below `folder`. A link is followed once, unless it leads above or into `root`."""
     try:
         paths = sorted(folder.iterdir())
     except OSError as error:
         yield Submission(prefix or ".", problem=f"the folder cannot be read: {error.strerror}")
         return
     for path in paths:
-        name, target = prefix + path.name, Path(os.path.realpath(path))
+        name = prefix + path.name
+        target = Path(os.path.realpath(path))
         if str(target) in ignored:
             continue
         if _MADE_BY_TOOLS.fullmatch(path.name):
@@ -95,6 +108,7 @@ def _mention_skipped(name: str) -> None:
 
 
 def _on_disk(path: Path, name: str) -> Iterator[Submission]:
+    """Yield the submissions in one file on the disk."""
     if not os.path.isfile(path):  # noqa: PTH113
         yield Submission(name, problem="a broken link, or something other than a file that can be read")
         return
@@ -109,15 +123,18 @@ def _on_disk(path: Path, name: str) -> Iterator[Submission]:
 def _in_file(
     name: str, opener: Opener, beside: Callable[[str], Opener | None], budget: _ZipBudget, depth: int
 ) -> Iterator[Submission]:
-    """The content decides what a file is, because browsers and mail programs change names."""
+    """Yield the submissions in a notebook or a zip file. `beside` opens other files of the same folder.
+
+    The content decides what a file is, because browsers and mail programs change names.
+    """
     suffix = PurePosixPath(name).suffix.lower()
     try:
         with opener() as file:
             head = file.read(_HEAD_BYTES)
-            is_zip = suffix == ".zip" or (head.startswith(b"PK\x03\x04") and suffix in ("", ".ipynb"))
-            is_json = head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{")
+            is_zip = suffix == ".zip" or (head.startswith(_ZIP_SIGNATURE) and suffix in ("", ".ipynb"))
+            is_json = head.lstrip(_BOMS_AND_SPACES).startswith(b"{")
             if not head or not (is_zip or is_json):
-                yield Submission(name, problem=_what_it_is(head, suffix))
+                yield Submission(name, problem=_describe_other_file(head, suffix))
                 return
             if is_zip and depth == 0:  # read in place, so a whole class may be larger than one file
                 yield from _in_zip(name, file, budget, depth + 1)
@@ -135,7 +152,7 @@ def _in_file(
         yield Submission(name, problem=f"it cannot be read: {getattr(error, 'strerror', None) or error}")
 
 
-def _what_it_is(head: bytes, suffix: str) -> str:
+def _describe_other_file(head: bytes, suffix: str) -> str:
     if not head:
         return "an empty file"
     if suffix in _OTHER_ARCHIVES:
@@ -148,6 +165,7 @@ def _what_it_is(head: bytes, suffix: str) -> str:
 
 
 def _in_zip(name: str, file: IO[bytes], budget: _ZipBudget, depth: int) -> Iterator[Submission]:
+    """Yield the submissions in a zip file."""
     if depth > ZIP_DEPTH:
         yield Submission(name, problem=f"a zip file inside {ZIP_DEPTH} others: unpack them, and grade again")
         return
@@ -160,7 +178,7 @@ def _in_zip(name: str, file: IO[bytes], budget: _ZipBudget, depth: int) -> Itera
         if not entries:
             yield Submission(name, problem="an empty zip file")
         paths = {entry: _zipped_path(entry) for entry in entries}
-        openers = {path: partial(archive.open, entry) for entry, path in paths.items() if not _refusal(entry)}
+        openers = {path: partial(archive.open, entry) for entry, path in paths.items() if not _why_unreadable(entry)}
 
         def beside(path: PurePosixPath, file_name: str) -> Opener | None:
             return openers.get(path.parent / file_name)
@@ -169,7 +187,7 @@ def _in_zip(name: str, file: IO[bytes], budget: _ZipBudget, depth: int) -> Itera
             inner = f"{name}/{path}"
             if any(map(_MADE_BY_TOOLS.fullmatch, path.parts)):
                 _mention_skipped(inner)
-            elif refusal := _refusal(entry):
+            elif refusal := _why_unreadable(entry):
                 yield Submission(inner, problem=f"{refusal}: unpack it, and grade again")
             elif budget.bytes_left <= 0:
                 yield Submission(inner, problem=f"beyond {ZIP_BYTES >> 30} GiB of zipped data: unpack it yourself")
@@ -184,8 +202,9 @@ def _zipped_path(entry: zipfile.ZipInfo) -> PurePosixPath:
     return PurePosixPath(name.replace("\\", "/"))
 
 
-def _refusal(entry: zipfile.ZipInfo) -> str:
-    if entry.flag_bits & 1:
+def _why_unreadable(entry: zipfile.ZipInfo) -> str:
+    """Return why a zipped file will not be read, or an empty string."""
+    if entry.flag_bits & _ENCRYPTED_FLAG:
         return "it needs a password"
     # Python cannot bound how much the other methods unpack at once.
     if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
@@ -212,6 +231,7 @@ def _code_cells(notebook: Any) -> list[str]:
 
 
 def _imported_modules(cells: list[str], beside: Callable[[str], Opener | None]) -> dict[str, str]:
+    """Return the source of the .py files beside a notebook that it imports, directly or indirectly."""
     modules: dict[str, str] = {}
     unread = list(cells)
     while unread:

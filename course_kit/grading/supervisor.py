@@ -26,7 +26,10 @@ from shrinker.core.errors import resource_failures_explained
 
 _POLL_SECONDS = 0.1
 _WINDOW_SECONDS = 0.5
-_WAITING_FRACTION = 0.05
+_LONGEST_WINDOW_SECONDS = 4 * _WINDOW_SECONDS  # any longer, and the machine was suspended
+_WAITING_FRACTION = 0.05  # a process that computes for less of its time is asleep
+_BLAMED_MEMORY_FRACTION = 1 / 3  # a notebook that holds less is not why the machine ran out
+_KILL_ROUNDS = 20
 _LEAST_FREE_BYTES = 200 << 20
 _OUT_OF_TIME = "ran out of time"
 _PR_SET_CHILD_SUBREAPER = 36  # from prctl.h
@@ -43,6 +46,8 @@ _ENVIRONMENT = {
 
 @dataclass(frozen=True)
 class Usage:
+    """The resources that a worker and its descendants use."""
+
     cpu_seconds: float = 0
     memory: int = 0
     is_runnable: bool = False
@@ -51,7 +56,7 @@ class Usage:
 
 def charged_seconds(elapsed: float, cpu_seconds: float, was_runnable: bool) -> float:
     """Return how much of `elapsed` counts: computing and sleeping do, and queuing for a core does not."""
-    elapsed = min(elapsed, 4 * _WINDOW_SECONDS)  # any longer, and the machine was suspended
+    elapsed = min(elapsed, _LONGEST_WINDOW_SECONDS)
     is_waiting = not was_runnable and cpu_seconds < _WAITING_FRACTION * elapsed
     return elapsed if is_waiting else min(max(cpu_seconds, 0), elapsed)
 
@@ -64,12 +69,16 @@ class _Descendants:
         self._earlier = set(psutil.Process().children(recursive=True))  # on Windows, this process's own console
 
     def find(self) -> set[psutil.Process]:
+        """Return the processes that are alive."""
         alive = {process for process in self._known if process.is_running()}
         self._known = alive | (set(psutil.Process().children(recursive=True)) - self._earlier)
         return self._known
 
     def usage(self) -> Usage:
-        cpu_seconds, memory, is_runnable = 0.0, 0, False
+        """Return their total CPU time and memory."""
+        cpu_seconds = 0.0
+        memory = 0
+        is_runnable = False
         for process in self.find():
             with suppress(psutil.Error), process.oneshot():
                 cpu_seconds += sum(process.cpu_times()[:4])  # its own, and that of its finished children
@@ -81,13 +90,14 @@ class _Descendants:
         return Usage(cpu_seconds, memory, is_runnable)
 
     def kill(self, worker: subprocess.Popen[bytes]) -> None:
+        """Kill the worker and all that it started."""
         self.find()
         if sys.platform != "win32":
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(worker.pid, signal.SIGKILL)
         worker.kill()
         worker.wait()
-        for _ in range(20):  # one may start another in the meantime
+        for _ in range(_KILL_ROUNDS):  # one may start another in the meantime
             if not (processes := self.find()):
                 break
             for process in processes:
@@ -108,9 +118,11 @@ class _Progress:
     _partial_line: bytes = b""
 
     def read(self, log: IO[bytes]) -> None:
+        """Take in the log's new events. The last line may be incomplete."""
         *lines, self._partial_line = (self._partial_line + log.read()).split(b"\n")
         for event in map(json.loads, lines):
-            self.step, self.kind = event.get("step", self.step), event.get("kind", self.kind)
+            self.step = event.get("step", self.step)
+            self.kind = event.get("kind", self.kind)
             self.verdicts |= event.get("verdicts", {})
             self.answer = event.get("answer", self.answer)
             self.is_finished = event.get("is_finished", self.is_finished)
@@ -142,7 +154,9 @@ def supervise(task: Task, scratch: Path, cancelled: threading.Event) -> dict[str
 def _run_worker(task: Task, scratch: Path, cancelled: threading.Event) -> tuple[_Progress, str]:
     """Return how far a new worker came, and what ended it."""
     with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
-        task_file, log_file, work = (Path(folder, name) for name in ("task.json", "log.jsonl", "work"))
+        task_file = Path(folder, "task.json")
+        log_file = Path(folder, "log.jsonl")
+        work = Path(folder, "work")
         task_file.write_text(json.dumps(asdict(task)), "utf-8")
         log_file.touch()
         work.mkdir()
@@ -154,7 +168,8 @@ def _run_worker(task: Task, scratch: Path, cancelled: threading.Event) -> tuple[
             environment.pop(display, None)
         command = [sys.executable, "-P", "-m", f"{__package__}.worker", str(task_file), str(log_file)]
         quiet: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-        progress, descendants = _Progress(), _Descendants()
+        progress = _Progress()
+        descendants = _Descendants()
         with log_file.open("rb", buffering=0) as log:
             worker = subprocess.Popen(command, cwd=work, env=environment, start_new_session=True, **quiet)
             try:
@@ -174,16 +189,20 @@ def _watch(
     """Wait until the worker ends or passes a limit, and return the cause."""
     seconds_used: dict[str, float] = defaultdict(float)
     memory_at_start: dict[str, int] = {}
-    window_start, window_usage = time.monotonic(), Usage()
+    window_start = time.monotonic()
+    window_usage = Usage()
     while not cancelled.is_set():
         time.sleep(_POLL_SECONDS)
         status = worker.poll()
         progress.read(log)
         if status is not None:
-            return _crash(status)
-        step, usage, now = progress.step, descendants.usage(), time.monotonic()
+            return _describe_exit(status)
+        step = progress.step
+        usage = descendants.usage()
+        now = time.monotonic()
         if step not in memory_at_start:  # a new step does not pay for the end of the one before
-            memory_at_start[step], window_start, window_usage = usage.memory, now, usage
+            memory_at_start[step] = usage.memory
+            window_start, window_usage = now, usage
         elif now - window_start >= _WINDOW_SECONDS:
             cpu_seconds = usage.cpu_seconds - window_usage.cpu_seconds
             seconds_used[step] += charged_seconds(now - window_start, cpu_seconds, usage.is_runnable)
@@ -195,13 +214,13 @@ def _watch(
             return f"took too much memory: its limit is {memory / 2**30:g} GiB"
         machine = psutil.virtual_memory()
         if machine.available < _LEAST_FREE_BYTES:
-            if usage.memory < machine.total / 3:
+            if usage.memory < _BLAMED_MEMORY_FRACTION * machine.total:
                 raise MemoryError  # other programs hold it, so this says nothing about the notebook
             return "took too much memory: all that this machine had left"
     raise SystemExit(1)
 
 
-def _crash(status: int) -> str:
+def _describe_exit(status: int) -> str:
     if status < 0:
         return f"crashed Python ({signal.strsignal(-status)})"
     return f"ended Python with the exit status {status}"
@@ -214,6 +233,7 @@ def _cancel_when_input_closes(cancelled: threading.Event) -> None:
 
 
 def main() -> None:
+    """Read one task from the input, supervise it, and print the answer."""
     line = sys.stdin.buffer.readline()
     if not line.endswith(b"\n"):
         return

@@ -15,7 +15,8 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from course_kit.grading.cells import Notebook, is_from_course, is_from_notebook
-from course_kit.grading.steps import Log, Task, described, shortened
+from course_kit.grading.release_1 import exercises_added_since
+from course_kit.grading.steps import Log, Task, describe_error, shorten_notes
 from shrinker.core import CourseError
 from shrinker.core.errors import resource_failures_explained
 
@@ -26,83 +27,104 @@ _PR_SET_PDEATHSIG = 1  # from prctl.h
 
 
 class _Grader:
+    """Runs one notebook and its checks. Every check is a step with its own limits."""
+
     def __init__(self, task: Task, log: Log) -> None:
-        self._task, self._log = task, log
+        self._task = task
+        self._log = log
         self._notebook = Notebook(task, log)
         self._settings = {name: value for name, value in os.environ.items() if name.startswith("COURSE_")}
         self._recursion_limit = sys.getrecursionlimit()
 
     def by_own_checks(self, checks: dict[str, Callable[..., object]]) -> dict[str, Any]:
-        notes, names = self._notebook.run(), self._notebook.names
+        """Run the notebook, and return the answer of the instructor's own checks."""
+        notes = self._notebook.run()
+        names = self._notebook.names
         for name, function in self._notebook.written.items():
             if is_from_course(names.get(name)) and names[name].__module__.startswith("course_kit.exercises"):
                 names[name] = function  # `yours_or_ours` had put the solution in its place
-        results = {
-            name: self._checked(name, partial(_own_check, name, check, names), "cell") for name, check in checks.items()
-        }
+        results = {}
+        for name, check in checks.items():
+            results[name] = self._run_check(name, partial(_own_check, name, check, names), "cell")
         return _answer(results, notes)
 
     def by_course_checks(self) -> Iterator[dict[str, Any]]:
-        """Yield answers, each fuller than the one before."""
+        """Run the notebook, and yield answers of the course's checks. Each is more complete than the one before."""
         from course_kit.labs import load_lab
-        from course_kit.labs.marking import lab_of, mark
+        from course_kit.labs.scoring import identify_lab, score_lab
 
-        lab = lab_of(self._task.cells)
+        lab = identify_lab(self._task.cells)
         functions = load_lab(lab).functions() if lab else []
-        notes, names, written = self._notebook.run(), self._notebook.names, self._notebook.written
+        notes = self._notebook.run()
         if lab is None:
             yield _answer(self._lesson_results(), notes)
             return
+        names = self._notebook.names
+        written = self._notebook.written
         names.update({name: written[name] for name in functions if name in written})
-        for marks in mark(lab, self._task.cells, names, self._in_lab):
-            points = {"points": marks.points, "possible": marks.possible}
-            yield _answer(marks.results, notes + marks.notes) | {"points": points}
+        for score in score_lab(lab, self._task.cells, names, self._lab_result):
+            points = {"points": score.points, "possible": score.possible}
+            yield _answer(score.results, notes + score.notes) | {"points": points}
             self._reset_process()
             self._log.begin("the target's data", "loading")
 
-    def _in_lab(self, name: str, check: Callable[[], Result]) -> Result:
+    def _lab_result(self, name: str, check: Callable[[], Result]) -> Result:
+        """Return the result of a lab's function or of its target."""
         if name != "target":
             return self._function_result(name, check)
-        status, message = self._checked(name, check, "cell")
-        return "did not end" if f"check {name}" in self._task.stopped else status, message
+        status, message = self._run_check(name, check, "cell")
+        if f"check {name}" in self._task.stopped:
+            status = "did not end"
+        return status, message
 
-    def _lesson_results(self) -> dict[str, Result]:
-        """Check all exercises of each lesson that the notebook has one from, so a deleted one is not attempted."""
-        from course_kit.exercises import BY_LESSON
-
+    def _named_functions(self) -> set[str]:
+        """Return the names of the functions that the notebook defines or passes to `check`."""
         code = "\n".join(self._task.cells)
         named = set(re.findall(r"^(?:def\s+|check\s*\(\s*)(\w+)", code, re.MULTILINE))
-        named |= {name for name, function in self._notebook.written.items() if is_from_notebook(function)}
+        return named | {name for name, function in self._notebook.written.items() if is_from_notebook(function)}
+
+    def _lesson_results(self) -> dict[str, Result]:
+        """Check all exercises of every lesson that the notebook has one from, so that deleting one gains nothing."""
+        from course_kit.exercises import BY_LESSON
+
+        named = self._named_functions()
+        exempt = exercises_added_since(self._task.cells) - named
         results = {}
         for lesson in BY_LESSON:
-            for name, exercise in lesson.items() if named & lesson.keys() else ():
-                if name in named or not exercise.is_later_addition or "yours_or_ours" in code:
+            if named.isdisjoint(lesson):
+                continue
+            for name, exercise in lesson.items():
+                if name not in exempt:
                     results[name] = self._function_result(name, partial(self._exercise_result, name, exercise))
         return results
 
     def _exercise_result(self, name: str, exercise: Any) -> Result:
-        from course_kit.exercises.checking import judge, own_answer, standing_in
+        from course_kit.exercises.checking import evaluate_exercise, original_answer, override_names
 
         current: Any = self._notebook.names.get(name)
-        answer = self._notebook.written.get(name, own_answer(current))
+        answer = self._notebook.written.get(name, original_answer(current))
         if not callable(answer) or is_from_course(answer):
             return "not attempted", ""
-        with standing_in(self._notebook.names, {name: answer}):  # a recursive answer must call itself
-            verdict = judge(exercise, answer)
+        with override_names(self._notebook.names, {name: answer}):  # a recursive answer must call itself
+            verdict = evaluate_exercise(exercise, answer)
         return verdict.status, verdict.message
 
     def _function_result(self, name: str, check: Callable[[], Result]) -> Result:
         """Check a function at the notebook's end and, if it fails there, as the learner checked it in its own cell."""
-        from course_kit.exercises.checking import standing_in
+        from course_kit.exercises.checking import override_names
 
-        result = self._checked(name, check, "function")
-        if result[0] == "correct" or not (rebound := self._notebook.rebound_since(name)):
+        result = self._run_check(name, check, "function")
+        status, _ = result
+        if status == "not attempted" and name not in self._named_functions() | self._notebook.written.keys():
+            return "absent", ""
+        rebound = self._notebook.rebound_since(name)
+        if status == "correct" or not rebound:
             return result
-        with standing_in(self._notebook.names, rebound):
-            in_its_cell = self._checked(f"{name} in its cell", check, "function")
+        with override_names(self._notebook.names, rebound):
+            in_its_cell = self._run_check(f"{name} in its cell", check, "function")
         return in_its_cell if in_its_cell[0] == "correct" else result
 
-    def _checked(self, name: str, check: Callable[[], Result], kind: str) -> Result:
+    def _run_check(self, name: str, check: Callable[[], Result], kind: str) -> Result:
         """Return the result of `check`, as a step of its own, unless an earlier worker has found it."""
         step = f"check {name}"
         if step in self._task.verdicts:
@@ -114,7 +136,7 @@ class _Grader:
         try:
             result = check()
         except BaseException as error:  # even after `sys.exit`, the other checks go on
-            result = "wrong", f"{name}: it raised {described(error)}"
+            result = "wrong", f"{name}: it raised {describe_error(error)}"
         if result[0] == "not attempted" and name in self._notebook.unreadable:
             result = "wrong", f"{name}: {self._notebook.unreadable[name]}"
         self._log.write(verdicts={step: result})
@@ -133,29 +155,37 @@ class _Grader:
 
 
 def _own_check(name: str, check: Callable[..., object], names: dict[str, Any]) -> Result:
+    """Return the result of one of the instructor's checks. It fails by raising, or by returning False."""
     try:
         outcome: Any = check(SimpleNamespace(**names))
     except NotImplementedError:
         return "not attempted", ""
     except Exception as error:  # whatever an answer raises, the other checks go on
-        return "wrong", f"{name}: {described(error)}"
+        return "wrong", f"{name}: {describe_error(error)}"
     # A comparison of NumPy's or PyTorch's numbers gives their own kind of False.
-    is_false = not outcome.all() if str(getattr(outcome, "dtype", "")).endswith("bool") else outcome is False
+    is_boolean_array = str(getattr(outcome, "dtype", "")).endswith("bool")
+    is_false = not outcome.all() if is_boolean_array else outcome is False
     return ("wrong", f"{name} returned False") if is_false else ("correct", "")
 
 
 def _answer(results: dict[str, Result], notes: list[str]) -> dict[str, Any]:
+    """Return the message for the supervisor: every check's status, and the notes with those on wrong answers."""
     failures = [message for status, message in results.values() if status in ("wrong", "did not end") and message]
-    return {"verdicts": {name: status for name, (status, _) in results.items()}, "notes": shortened(notes + failures)}
+    return {
+        "verdicts": {name: status for name, (status, _) in results.items()},
+        "notes": shorten_notes(notes + failures),
+    }
 
 
 def _load_checks(path: str, source: str) -> dict[str, Callable[..., object]]:
-    module = sys.modules["instructors_checks"] = ModuleType("instructors_checks")
+    """Run the instructor's file, and return its functions whose names start with `check_`."""
+    module = ModuleType("instructors_checks")
+    sys.modules[module.__name__] = module
     module.__file__ = path
     try:
         exec(compile(source, path, "exec"), vars(module))
     except Exception as error:  # the instructor's own code
-        raise CourseError(f"{path} raised {described(error)}\nFix it until Python can import it.") from error
+        raise CourseError(f"{path} raised {describe_error(error)}\nFix it until Python can import it.") from error
     return {
         name: value for name, value in vars(module).items() if name.startswith("check_") and inspect.isfunction(value)
     }
@@ -166,15 +196,16 @@ def _limit_checks_in_cells(task: Task, log: Log) -> None:
 
     They only print, and the marks do not come from them. An endless loop would be met again in every one.
     """
-    from course_kit import exercises
-    from course_kit.exercises.checking import Verdict
+    from course_kit.exercises import checking
     from course_kit.labs import workbench
 
-    prefix, skipped = "call ", Verdict("wrong", "Skipped while grading.")
+    prefix = "call "
+    skipped = checking.Verdict("wrong", "Skipped while grading.")
     is_skipping = any(step.startswith(prefix) for step in task.stopped)
 
-    def limit(module: ModuleType, name: str, kind: str, result_if_skipped: Any) -> None:
-        function, calls = getattr(module, name), iter(range(_LIMITED_CALLS))
+    def limit(owner: object, name: str, kind: str, result_if_skipped: Any) -> None:
+        function = getattr(owner, name)
+        calls = iter(range(_LIMITED_CALLS))
 
         def limited(*arguments: Any) -> Any:
             if is_skipping:
@@ -183,11 +214,11 @@ def _limit_checks_in_cells(task: Task, log: Log) -> None:
             with nullcontext() if call is None else log.within(f"{prefix}{name} {call}", kind):
                 return function(*arguments)
 
-        setattr(module, name, limited)
+        setattr(owner, name, limited)
 
-    limit(exercises, "judge", "function", skipped)
-    limit(workbench, "judge_task", "function", skipped)
-    limit(workbench, "judge_target", "cell", (skipped, None))
+    limit(checking.Exercise, "check", "function", skipped)
+    limit(workbench, "evaluate_task", "function", skipped)
+    limit(workbench, "evaluate_target", "cell", (skipped, None))
 
 
 def _ignore_lesson_settings() -> None:
@@ -203,8 +234,9 @@ def _with_seed_only(start: Callable[..., Any], *, seed: int | None = None, **_: 
 
 
 def _answers(task: Task, log: Log) -> Iterator[dict[str, Any]]:
+    """Yield the answers for a task. The last is the complete one."""
     grader = _Grader(task, log)
-    if task.checks is None or any("course_kit.exercises" in cell for cell in task.cells):
+    if task.checks is None or any("course_utils.exercises" in cell for cell in task.cells):
         _limit_checks_in_cells(task, log)
     if task.checks is None:
         _ignore_lesson_settings()
@@ -214,6 +246,7 @@ def _answers(task: Task, log: Log) -> Iterator[dict[str, Any]]:
 
 
 def main(task_file: str, log_file: str) -> None:
+    """Grade the task in `task_file`, and write the steps and the answers to `log_file`."""
     if sys.platform == "linux":  # in case the supervisor is killed
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     log = Log(Path(log_file))

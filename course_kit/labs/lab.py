@@ -1,4 +1,4 @@
-"""What a lab consists of."""
+"""The types that describe a lab: its tasks, its goals, and its solution."""
 
 import ast
 import inspect
@@ -24,28 +24,31 @@ class Task:
 
     name: str
     cases: Callable[[], Sequence[tuple[Any, ...]]]
-    """Draws the arguments from PyTorch's generator, so that another seed gives unseen ones."""
+    """Returns the arguments of every test call. It uses PyTorch's generator, so another seed gives other cases."""
     hint: str
     mistakes: Mapping[str, Edit]
-    """What to say when the answer behaves like the solution with this edit."""
-    seen_as: Callable[..., Any] = lambda result, *_: result
-    """From the result and the arguments, what is compared. It lets every right answer look the same."""
+    """Maps advice to an edit of the solution. An answer that behaves like the edited solution gets the advice."""
+    observe: Callable[..., Any] = lambda result, *_: result
+    """Takes the result and the arguments, and returns what is compared. All correct answers must agree on that."""
     tolerance: float = 1e-4
-    """For floats, as a share of the largest expected value."""
+    """For floats, as a fraction of the largest expected value."""
     ties: bool = False
-    """The integers come from rounding floats, so a rare one may tip the other way."""
+    """Whether the integers come from rounding floats, so that a rare one may be off by one."""
     integers_only: bool = False
     without_gradients: bool = False
-    """The exercise's text asks for `torch.no_grad()`."""
+    """Whether the exercise's text asks for `torch.no_grad()`."""
 
 
 @dataclass(frozen=True)
 class Goal:
+    """A bound on one measurement. A lab's target is to meet all its goals."""
+
     label: str
     at_least: float | None = None
     at_most: float | None = None
 
     def met_by(self, value: float) -> bool:
+        """Return whether `value` is within the bound."""
         return (self.at_least is None or value >= self.at_least) and (self.at_most is None or value <= self.at_most)
 
     def __str__(self) -> str:
@@ -54,62 +57,70 @@ class Goal:
 
 @dataclass(frozen=True)
 class Trial:
-    """What a target is attempted on."""
+    """The model and the data on which a target is attempted."""
 
     model: nn.Module
     train: Examples
     held_out: Examples
     seed: int
-    counts: bool
-    """False for a rehearsal: on a few examples, or on data for which the goals were not set."""
+    is_full: bool
+    """False for a dry run: on a few examples, or on data for which the goals were not set."""
 
 
 @dataclass(frozen=True)
 class Outcome:
-    figures: Sequence[float]
+    """The measurements of one attempt at a target."""
+
+    values: Sequence[float]
     """One for each goal, in their order."""
     product: Any
+    """The model or the file, which `Workbench.finish` returns."""
 
 
 @dataclass(frozen=True)
 class Lab:
+    """One lab: the functions to write, their solutions, and the target."""
+
     solution: ModuleType
     """Defines the functions in the notebook's order, with those that the notebook gives."""
     tasks: Sequence[Task]
     goals: Sequence[Goal]
     attempt: Callable[[Any, Trial], Outcome]
-    """Gets the learner's functions as attributes, and measures what they make."""
+    """Takes an object with the learner's functions as attributes, runs them, and measures what they make."""
     advice: str
-    """For someone who misses the target."""
-    own_trial: Callable[[Any], Trial]
-    """From the notebook's `lesson`."""
-    unseen_trial: Callable[[int], Trial]
-    """From a seed, with held-out examples that the notebook does not load."""
+    """Printed when the target is missed."""
+    notebook_trial: Callable[[Any], Trial]
+    """Makes the trial from the notebook's `lesson`."""
+    grading_trial: Callable[[int], Trial]
+    """Makes a trial from a seed, with held-out examples that the notebook does not load."""
     recipe: str | None = None
-    """A last function of the learner's, which has no one right answer. Only the target judges it."""
+    """The name of the learner's last function, which combines the others. Only the target can check it."""
 
     def functions(self) -> list[str]:
+        """Return the names of all functions, in the notebook's order."""
         return re.findall(r"^def (\w+)", inspect.getsource(self.solution), re.MULTILINE)
 
     def blanks(self) -> list[str]:
+        """Return the names of the functions that the learner writes."""
         return [task.name for task in self.tasks] + ([self.recipe] if self.recipe else [])
 
     def body(self, name: str) -> str:
-        """The solution's lines below its signature."""
+        """Return a solution's source below its signature."""
         source = inspect.getsource(getattr(self.solution, name))
         definition: Any = ast.parse(source).body[0]
         return "\n".join(source.splitlines()[definition.body[0].lineno - 1 :])
 
     def needs(self, name: str) -> set[str]:
-        """`name`, and the functions that its solution calls, directly or not."""
+        """Return `name` and the functions that its solution calls, directly or indirectly."""
         called = set(re.findall(r"(?<![\w.])(\w+)\(", self.body(name))) & set(self.functions())
         return {name}.union(*map(self.needs, called - {name}))
 
     def solved(self, **edits: Edit) -> Names:
-        """The solution's names as a notebook would hold them, with an edit to any of its functions."""
+        """Return the namespace of a solved notebook, with an edit to any of its functions."""
         source = inspect.getsource(self.solution)
         for name, (old, new) in edits.items():
-            if old not in (body := self.body(name)):
+            body = self.body(name)
+            if old not in body:
                 raise ValueError(f"The solution of {name} does not contain {old!r}.")
             source = source.replace(body, body.replace(old, new))
         names: Names = {"__name__": "solved"}

@@ -1,4 +1,4 @@
-"""A lab as its notebook meets it."""
+"""The object that a lab's notebook uses to check its functions and attempt the target."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from typing import Any
 
 from course_kit.exercises.checking import Verdict
 from course_kit.labs import load_lab
-from course_kit.labs.judging import SEEN, Case, draw_cases, judge_target, judge_task
+from course_kit.labs.evaluation import LEARNER_SEED, Case, draw_cases, evaluate_target, evaluate_task
 from course_kit.labs.lab import Lab, Names, Task
 from shrinker.core import CourseError
 from shrinker.core.tables import Table
@@ -16,30 +16,32 @@ Function = Callable[..., Any]
 
 @dataclass(frozen=True, repr=False)
 class Workbench:
+    """A lab, bound to a notebook's namespace. It remembers which functions have passed."""
+
     _lab: Lab
     _names: Names
     _passed: Names = field(default_factory=dict)
 
     def check(self, function: Function) -> Verdict:
         """Print "not attempted", "correct" or what is probably wrong. Earlier functions need not be done."""
-        verdict = self._recipe_verdict() if self._is_recipe(function) else self._judge(self._task(function))
+        verdict = self._recipe_verdict() if self._is_recipe(function) else self._evaluate(self._task(function))
         print(verdict.message)
         return verdict
 
     def hint(self, function: Function) -> None:
-        """Print a nudge towards the solution."""
+        """Print a hint towards the solution."""
         print(self._lab.advice if self._is_recipe(function) else self._task(function).hint)
 
     def cases(self, function: Function) -> Sequence[Case]:
-        """The arguments of each call that `check` makes."""
+        """Return the arguments of each call that `check` makes."""
         if self._is_recipe(function):
             raise CourseError(
                 f"{self._lab.recipe} has no cases, because only the target can check it.\nRun `lab.finish(lesson)`."
             )
-        return draw_cases(self._task(function), SEEN)
+        return draw_cases(self._task(function), LEARNER_SEED)
 
     def ready(self, *functions: Function) -> bool:
-        """Whether these are correct, with all that they build on. If not, it prints which are missing."""
+        """Return whether these functions, and all that they call, are correct. If not, print which are missing."""
         names = [_name(function) if self._is_recipe(function) else self._task(function).name for function in functions]
         needed = set().union(*map(self._lab.needs, names))
         waiting = [task.name for task in self._lab.tasks if task.name in needed and not self._passes(task)]
@@ -50,15 +52,16 @@ class Workbench:
         return not waiting
 
     def finish(self, lesson: Any) -> Any:
-        """Say what is still to do, and attempt the target. Returns what your code made, or None if it did not run."""
-        lab, trial = self._lab, self._lab.own_trial(lesson)
-        left = [task.name for task in lab.tasks if self._judge(task).status != "correct"]
+        """Print what is still to do, and attempt the target. Return what your code made, or None if it did not run."""
+        lab = self._lab
+        trial = lab.notebook_trial(lesson)
+        left = [task.name for task in lab.tasks if self._evaluate(task).status != "correct"]
         print(f"{len(lab.tasks) - len(left)} of {len(lab.tasks)} functions are correct.")
         if left:
             print(f"Still to do: {', '.join(left)}.")
-        verdict, outcome = judge_target(lab, self._names, trial)
-        figures = [f"{value:,g}" for value in outcome.figures] if outcome else ["-"] * len(lab.goals)
-        rows = [(goal.label, str(goal), figure) for goal, figure in zip(lab.goals, figures, strict=True)]
+        verdict, outcome = evaluate_target(lab, self._names, trial)
+        values = [f"{value:,g}" for value in outcome.values] if outcome else ["-"] * len(lab.goals)
+        rows = [(goal.label, str(goal), value) for goal, value in zip(lab.goals, values, strict=True)]
         print(Table("", ["measure", "target", "yours"], rows), verdict.message, sep="\n\n")
         if outcome and verdict.status == "wrong":
             print(lab.advice)
@@ -68,17 +71,19 @@ class Workbench:
         return _name(function) == self._lab.recipe
 
     def _recipe_verdict(self) -> Verdict:
-        """Looks at the recipe without running it, which takes the lesson's data and up to a few minutes."""
+        """Return the verdict on the recipe without running it, which takes the lesson's data and minutes."""
         name = str(self._lab.recipe)
         recipe = self._names.get(name)
         code = getattr(recipe, "__code__", None)
-        if not callable(recipe) or (code and code.co_names == ("NotImplementedError",)):
+        is_blank = code is not None and code.co_names == ("NotImplementedError",)
+        if not callable(recipe) or is_blank:
             return Verdict("not attempted", f"{name}: not attempted.")
         advice = "It has no single right answer, so only the target can check it. Run `lab.finish(lesson)`."
         return Verdict("not checked", f"{name}: not checked. {advice}")
 
     def _task(self, function: Function) -> Task:
-        name, tasks = _name(function), {task.name: task for task in self._lab.tasks}
+        name = _name(function)
+        tasks = {task.name: task for task in self._lab.tasks}
         if name not in tasks and name in self._lab.functions():
             raise CourseError(
                 f"{name} comes with the lab, so it has no check.\n"
@@ -91,14 +96,17 @@ class Workbench:
             )
         return tasks[name]
 
-    def _judge(self, task: Task) -> Verdict:
-        verdict = judge_task(self._lab, task, self._names)
+    def _evaluate(self, task: Task) -> Verdict:
+        verdict = evaluate_task(self._lab, task, self._names)
         self._passed[task.name] = self._names[task.name] if verdict.status == "correct" else None
         return verdict
 
     def _passes(self, task: Task) -> bool:
-        known = self._passed.get(task.name)
-        return (known is not None and known is self._names.get(task.name)) or self._judge(task).status == "correct"
+        """Return whether the task is correct. A function that has passed is not evaluated again."""
+        passed = self._passed.get(task.name)
+        if passed is not None and passed is self._names.get(task.name):
+            return True
+        return self._evaluate(task).status == "correct"
 
 
 def _name(function: Function) -> str:
@@ -106,7 +114,7 @@ def _name(function: Function) -> str:
 
 
 def open_workbench(name: str, names: Names) -> Workbench:
-    """The checks and the target of the lab `name`, for the functions in `names`: a notebook's `globals()`."""
+    """Return the workbench of the lab `name`, for the functions in `names`: a notebook's `globals()`."""
     if not isinstance(names, dict):
         raise CourseError(f"A lab cannot find functions in a {type(names).__name__}.\nPass globals().")
     return Workbench(load_lab(name), names)

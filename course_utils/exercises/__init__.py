@@ -30,7 +30,7 @@ def yours_or_ours(answer: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def hint(exercise: Callable[..., Any] | str) -> None:
-    """Print a nudge towards the solution."""
+    """Print a hint towards the solution."""
     print(_find(exercise).hint)
 
 

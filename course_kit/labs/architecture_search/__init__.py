@@ -14,80 +14,94 @@ from course_kit.labs.architecture_search import solution
 from course_kit.labs.architecture_search.checks import TASKS
 from course_kit.labs.architecture_search.space import SPACE
 from course_kit.labs.lab import Goal, Lab, Outcome, Trial
-from course_kit.labs.watching import RuleBroken, provided
+from course_kit.labs.rules import RuleViolation, provided
 from course_utils import measure
 
-SCORES, SHORTLIST, SHARE_THAT_FITS = 40, 5, 0.05
+SCORES = 40  # how many designs a search may score
+SHORTLIST = 5  # how many it returns
+_FRACTION_THAT_FITS = 0.05  # of random designs. This sets the latency limit
+_LIMIT_SAMPLES = 10_000
 
 
-def attempt(work: Any, trial: Trial) -> Outcome:
+def attempt(learner: Any, trial: Trial) -> Outcome:
+    """Run the learner's search, and compare its shortlist with those of two random searches.
+
+    The searches score designs on the first held-out images, and the shortlists are compared on the rest.
+    """
     supernet: Any = trial.model
-    calibration = images.training_images(trial, 128 if trial.counts else 4)[0]
-    pictures, labels = (torch.cat(each) for each in zip(*trial.held_out.batches(), strict=True))
-    pictures = pictures.contiguous(memory_format=torch.channels_last)
-    seen = 500 if trial.counts else 4
+    calibration, _ = images.training_images(trial, 128 if trial.is_full else 4)
+    batches = list(trial.held_out.batches())
+    inputs = torch.cat([batch for batch, _ in batches]).contiguous(memory_format=torch.channels_last)
+    labels = torch.cat([batch_labels for _, batch_labels in batches])
+    search_images = 500 if trial.is_full else 4
+    search_part, test_part = slice(search_images), slice(search_images, None)
 
-    def score_by(author: Any, part: slice, design: Tensor) -> float:
-        subnet = author.recalibrated(supernet, design, calibration)
-        return float(author.expected_accuracy(subnet, pictures[part], labels[part]))
+    def score_with(functions: Any, part: slice, design: Tensor) -> float:
+        subnet = functions.recalibrated(supernet, design, calibration)
+        return float(functions.expected_accuracy(subnet, inputs[part], labels[part]))
 
-    clock = _remembering(solution.clock if trial.counts else lambda module, x: solution.clock(module, x[:1]))
-    latency = partial(solution.predict_latency, solution.latency_table(supernet, SPACE, clock), list(supernet.blocks()))
-    limit = latency(solution.sample(SPACE, 10_000)).quantile(SHARE_THAT_FITS).item()
+    clock = _cached_by_shapes(solution.clock if trial.is_full else lambda module, x: solution.clock(module, x[:1]))
+    table = solution.latency_table(supernet, SPACE, clock)
+    latency = partial(solution.predict_latency, table, list(supernet.blocks()))
+    limit = latency(solution.sample(SPACE, _LIMIT_SAMPLES)).quantile(_FRACTION_THAT_FITS).item()
 
-    score = provided(_rationed(partial(score_by, work, slice(seen))))
-    found = _shortlist(work.search(copy.deepcopy(supernet), copy.deepcopy(SPACE), provided(clock), score, limit))
+    score = provided(_with_call_limit(partial(score_with, learner, search_part)))
+    found = learner.search(copy.deepcopy(supernet), copy.deepcopy(SPACE), provided(clock), score, limit)
+    found = _checked_shortlist(found)
 
-    def by_random_search() -> list[Tensor]:
-        designs = solution.sample_within(SPACE, lambda each: latency(each) <= limit, SCORES if trial.counts else 2)
-        return sorted(designs, key=partial(score_by, solution, slice(seen)))[-SHORTLIST:]
+    def random_search() -> list[Tensor]:
+        designs = solution.sample_within(SPACE, lambda drawn: latency(drawn) <= limit, SCORES if trial.is_full else 2)
+        return sorted(designs, key=partial(score_with, solution, search_part))[-SHORTLIST:]
 
-    judged = partial(score_by, solution, slice(seen, None))
-    lead = fmean(map(judged, found)) - fmean(map(judged, by_random_search() + by_random_search()))
+    test_score = partial(score_with, solution, test_part)
+    lead = fmean(map(test_score, found)) - fmean(map(test_score, random_search() + random_search()))
     subnet = solution.recalibrated(supernet, found[0], calibration)
-    times = measure.latencies({"whole": supernet, "found": subnet}, batch_size=32 if trial.counts else 2, repeats=11)
-    figures = 100 * latency(found).max().item() / limit, times["whole"].median / times["found"].median, lead
-    return Outcome([round(each, 2) for each in figures], subnet)
+    times = measure.latencies({"whole": supernet, "found": subnet}, batch_size=32 if trial.is_full else 2, repeats=11)
+    percent_of_limit = 100 * latency(found).max().item() / limit
+    speed_up = times["whole"].median / times["found"].median
+    return Outcome([round(percent_of_limit, 2), round(speed_up, 2), round(lead, 2)], subnet)
 
 
-def _remembering(clock: solution.Clock) -> solution.Clock:
-    """The same shapes get the same time, so that the learner's table and the control's agree."""
+def _cached_by_shapes(clock: solution.Clock) -> solution.Clock:
+    """Return `clock` with one time for equal shapes, so that the learner's table and the control's agree."""
     times: dict[tuple[torch.Size, ...], float] = {}
 
-    def remembered(module: nn.Module, x: Tensor) -> float:
-        shapes = (x.shape, *(each.shape for each in module.parameters()))
+    def cached(module: nn.Module, x: Tensor) -> float:
+        shapes = (x.shape, *(parameter.shape for parameter in module.parameters()))
         if shapes not in times:
             times[shapes] = clock(module, x)
         return times[shapes]
 
-    return remembered
+    return cached
 
 
-def _rationed(score: Callable[[Tensor], float]) -> Callable[[Tensor], float]:
-    tickets = iter(range(SCORES))
+def _with_call_limit(score: Callable[[Tensor], float]) -> Callable[[Tensor], float]:
+    """Return `score`, which now checks its design and may be called only `SCORES` times."""
+    calls = 0
 
-    def rationed(design: Tensor) -> float:
-        if next(tickets, None) is None:
-            raise RuleBroken(f"It calls `score` more than {SCORES} times.")
-        return score(_checked(design))
+    def limited(design: Tensor) -> float:
+        nonlocal calls
+        calls += 1
+        if calls > SCORES:
+            raise RuleViolation(f"It calls `score` more than {SCORES} times.")
+        return score(_checked_design(design))
 
-    return rationed
-
-
-def _shortlist(designs: Any) -> Tensor:
-    if (
-        not isinstance(designs, Tensor)
-        or designs.ndim != 2
-        or not len(designs) == len(designs.unique(dim=0)) == SHORTLIST
-    ):
-        raise RuleBroken(f"`search` must return a matrix of {SHORTLIST} different designs.")
-    return torch.stack([_checked(design) for design in designs])
+    return limited
 
 
-def _checked(design: Any) -> Tensor:
+def _checked_shortlist(designs: Any) -> Tensor:
+    is_matrix = isinstance(designs, Tensor) and designs.ndim == 2
+    if not is_matrix or len(designs) != SHORTLIST or len(designs.unique(dim=0)) != SHORTLIST:
+        raise RuleViolation(f"`search` must return a matrix of {SHORTLIST} different designs.")
+    return torch.stack([_checked_design(design) for design in designs])
+
+
+def _checked_design(design: Any) -> Tensor:
     is_row = isinstance(design, Tensor) and design.shape == (len(SPACE),) and not design.is_floating_point()
     if not is_row or any(value not in choices for value, choices in zip(design.tolist(), SPACE, strict=True)):
-        raise RuleBroken(f"{design!r} is no design. Give one row of {len(SPACE)} integers, each from its own choices.")
+        raise RuleViolation(
+            f"{design!r} is no design. Give one row of {len(SPACE)} integers, each from its own choices."
+        )
     checked: Tensor = design
     return checked
 
@@ -102,7 +116,7 @@ LAB = Lab(
     ),
     attempt=attempt,
     advice="Spend half of the scores on random designs that fit. Then evolve, score the best few, refit, and repeat.",
-    own_trial=partial(images.own_trial, checkpoint="supernet"),
-    unseen_trial=partial(images.unseen_trial, checkpoint="supernet"),
+    notebook_trial=partial(images.notebook_trial, checkpoint="supernet"),
+    grading_trial=partial(images.grading_trial, checkpoint="supernet"),
     recipe="search",
 )

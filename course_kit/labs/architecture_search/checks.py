@@ -1,4 +1,4 @@
-"""Lab E's checks. A function that draws at random is judged by the shares of what it draws."""
+"""Lab E's checks. A function that draws at random is checked by the frequencies of what it draws."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,16 +9,18 @@ from torch import Tensor, nn
 from course_kit.labs.architecture_search import solution
 from course_kit.labs.images import small_network
 from course_kit.labs.lab import Task
-from course_kit.labs.watching import RuleBroken, provided
+from course_kit.labs.rules import RuleViolation, provided
 from course_utils.models.resnet import ResNet
 
-_DRAWS, _NOISE = 16_000, 0.035  # six standard deviations of the gap between two right answers
+_DRAWS = 16_000
+_NOISE = 0.035  # six standard deviations of the difference between two correct answers
+_POPULATION = 50  # what `evolve` returns
 _MANY_CHOICES = 4000
 _NAMES = [f"layer{stage}.{block}" for stage in (1, 2, 3) for block in (0, 1)]
 
 
 def _space() -> list[list[int]]:
-    """For `small_network(14)`."""
+    """Return a search space for `small_network(14)`."""
     return [[2, 4], [0, 1, 4], [2, 4, 8], [0, 8], [3, 12], [0, 6, 9, 12]]
 
 
@@ -30,47 +32,47 @@ def _is_within(designs: Tensor, space: list[list[int]]) -> bool:
 
 def _require_designs(designs: Any, count: int, width: int) -> None:
     if not isinstance(designs, Tensor):
-        raise RuleBroken(f"It returns a {type(designs).__name__}, and should return a tensor.")
+        raise RuleViolation(f"It returns a {type(designs).__name__}, and should return a tensor.")
     if designs.shape != (count, width) or designs.dtype != torch.int64:
         found = f"{designs.dtype} of the shape {tuple(designs.shape)}"
-        raise RuleBroken(f"It returns {found}, and should return torch.int64 of the shape {(count, width)}.")
+        raise RuleViolation(f"It returns {found}, and should return torch.int64 of the shape {(count, width)}.")
 
 
 def _with_a_one(fractions: Tensor) -> Tensor:
-    """The tolerance is relative to the largest value, so a 1 at the end makes it an absolute one."""
+    """Append a 1. The tolerance is relative to the largest value, so this makes it an absolute one."""
     return torch.cat([fractions.flatten(), torch.ones(1)])
 
 
-def _shares(designs: Any, space: list[list[int]]) -> dict[str, Any]:
-    """How often each choice occurs, and each pair of choices."""
+def _observe_frequencies(designs: Any, space: list[list[int]]) -> dict[str, Any]:
+    """Return how often each choice occurs, and each pair of choices."""
     _require_designs(designs, _DRAWS, len(space))
-    has = torch.cat(
-        [designs[:, [place]] == torch.tensor(choices) for place, choices in enumerate(space)], dim=1
-    ).float()
+    columns = [designs[:, [position]] == torch.tensor(choices) for position, choices in enumerate(space)]
+    one_hot = torch.cat(columns, dim=1).float()  # designs × choices of all positions
     return {
         "every value is one of its choices": _is_within(designs, space),
-        "share of each choice": _with_a_one(has.mean(dim=0)),
-        "share of each pair of choices": _with_a_one(has.T @ has / len(has)),
+        "frequency of each choice": _with_a_one(one_hot.mean(dim=0)),
+        "frequency of each pair of choices": _with_a_one(one_hot.T @ one_hot / len(one_hot)),
     }
 
 
-def _fitting_seen(designs: Any, space: list[list[int]], *_: Any) -> dict[str, Any]:
-    return _shares(designs, space) | {"every design fits": bool(_is_small(designs).all())}
+def _observe_fitting(designs: Any, space: list[list[int]], *_: Any) -> dict[str, Any]:
+    return _observe_frequencies(designs, space) | {"every design fits": bool(_is_small(designs).all())}
 
 
 def _subnets(*more: Callable[[], Tensor]) -> list[tuple[Any, ...]]:
+    """Return cases of a supernet and a design, with one further argument from each function in `more`."""
     designs = torch.tensor([[2, 0, 4, 8, 3, 9], [4, 1, 2, 0, 12, 0]])
     return [(small_network(14), design, *(make() for make in more)) for design in designs]
 
 
-def _subnet_seen(subnet: Any, supernet: Any, _: Tensor) -> Any:
+def _observe_subnet(subnet: Any, supernet: Any, _: Tensor) -> Any:
     is_shared = isinstance(subnet, ResNet) and subnet.conv1.weight.data_ptr() == supernet.conv1.weight.data_ptr()
     return "a view of the supernet" if is_shared else subnet
 
 
 @provided
 def _clock(module: nn.Module, x: Tensor) -> float:
-    """Repeatable, and different for any other layers, input or mode."""
+    """Return a made-up time that is repeatable, and differs for any other layers, input or mode."""
     is_training = any(layer.training for layer in module.modules() if isinstance(layer, nn.BatchNorm2d))
     layers = sum(not list(layer.children()) for layer in module.modules())
     with torch.no_grad():
@@ -81,7 +83,7 @@ def _clock(module: nn.Module, x: Tensor) -> float:
 @provided
 def _at_most_128_images(_: nn.Module, arguments: tuple[Tensor]) -> None:
     if len(arguments[0]) > 128:
-        raise RuleBroken(f"It runs the model on {len(arguments[0])} images at once. Give it 128 at a time.")
+        raise RuleViolation(f"It runs the model on {len(arguments[0])} images at once. Give it 128 at a time.")
 
 
 def _classifications() -> list[tuple[Any, ...]]:
@@ -107,36 +109,37 @@ def _scored() -> list[tuple[Any, ...]]:
     return [(designs, 80 + designs.sum(dim=1) / 5 + torch.randn(14), _space())]
 
 
-def _predictions(predict: Any, designs: Tensor, *_: Any) -> Any:
+def _observe_predictions(predict: Any, designs: Tensor, *_: Any) -> Any:
+    """Return the predictor's scores for known and new designs, less the offset that would loosen the tolerance."""
     others = torch.tensor([[4, 4, 8, 8, 12, 12], [2, 0, 2, 0, 3, 0]])
     return predict(torch.cat([designs[:3], others])) - 80
 
 
 def _parents() -> list[tuple[Any, ...]]:
-    """No two values are equal, so each value of a child names its parent."""
+    """Return parents in which no two values are equal, so that each value of a child identifies its parent."""
     return [(torch.arange(24).view(4, 6), _DRAWS)]
 
 
-def _children_seen(children: Any, parents: Tensor, count: int) -> dict[str, Any]:
+def _observe_children(children: Any, parents: Tensor, count: int) -> dict[str, Any]:
     _require_designs(children, count, parents.shape[1])
     is_from = (children[:, None] == parents).float()  # children × parents × positions
     same_parent = torch.einsum("cpi,cpj->ij", is_from, is_from) / count
     return {
         "every value is a parent's, at the same position": bool(is_from.any(dim=1).all()),
         "most parents of one child": int(is_from.any(dim=2).sum(dim=1).max()),
-        "share of each parent at each position": _with_a_one(is_from.mean(dim=0)),
+        "frequency of each parent at each position": _with_a_one(is_from.mean(dim=0)),
         "how often two positions come from the same parent": same_parent,
     }
 
 
 @provided
-def _worth(designs: Tensor) -> Tensor:
+def _smooth_fitness(designs: Tensor) -> Tensor:
     return designs.double().sqrt() @ torch.linspace(1, 2, designs.shape[1]).double().exp()
 
 
-def _crowd() -> list[tuple[Any, ...]]:
+def _populations() -> list[tuple[Any, ...]]:
     designs = solution.sample(_space(), 12).repeat(2, 1)
-    return [(designs, _worth, 5), (designs, _worth, 30)]
+    return [(designs, _smooth_fitness, 5), (designs, _smooth_fitness, 30)]
 
 
 @provided
@@ -145,8 +148,8 @@ def _within_the_limit(designs: Tensor) -> Tensor:
 
 
 @provided
-def _like_the_best(designs: Tensor) -> Tensor:
-    """Any design beyond the limit would beat all those within it."""
+def _peaked_fitness(designs: Tensor) -> Tensor:
+    """Return a fitness with one best design within the limit. Any design beyond the limit would beat it."""
     misses = (designs[:, :-1] - torch.tensor([0, 3, 1, 2, 3, 0, 2, 1, 3, 1])).abs().sum(dim=1)
     return 0.1 * designs[:, -1] - misses + 100 * ~_within_the_limit(designs)
 
@@ -157,7 +160,7 @@ def _always(designs: Tensor) -> Tensor:
 
 
 def _recording(fitness: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """`fitness`, with a list `asked` of the designs that it was given."""
+    """Return `fitness` with an attribute `asked`, which lists the designs that it was given."""
     asked: list[Tensor] = []
 
     @provided
@@ -170,24 +173,26 @@ def _recording(fitness: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor
 
 
 def _searches() -> list[tuple[Any, ...]]:
-    """The first has a best design to find. In the second, nearly every mutation brings a value that is new."""
+    """Return two cases. The first has a best design to find, and in the second nearly every mutation is new."""
     return [
-        ([[0, 1, 2, 3]] * 11, _recording(_like_the_best), _within_the_limit),
-        ([list(range(_MANY_CHOICES))] * 8, _recording(_worth), _always),
+        ([[0, 1, 2, 3]] * 11, _recording(_peaked_fitness), _within_the_limit),
+        ([list(range(_MANY_CHOICES))] * 8, _recording(_smooth_fitness), _always),
     ]
 
 
-def _survivors_seen(survivors: Any, space: list[list[int]], fitness: Any, fits: Callable[[Tensor], Tensor]) -> Any:
-    _require_designs(survivors, 50, len(space))
+def _observe_survivors(survivors: Any, space: list[list[int]], fitness: Any, fits: Callable[[Tensor], Tensor]) -> Any:
+    """Check the rules of selection, and return the best design or how many values the search tried."""
+    _require_designs(survivors, _POPULATION, len(space))
     if not fits(survivors).all():
         return "a population beyond the limit"
-    scores, tried = fitness(survivors), torch.cat(fitness.asked).unique(dim=0)
-    best_scores = fitness(tried[fits(tried)]).sort(descending=True).values[:50]
+    scores = fitness(survivors)
+    tried = torch.cat(fitness.asked).unique(dim=0)
+    best_scores = fitness(tried[fits(tried)]).sort(descending=True).values[:_POPULATION]
     fitness.asked.clear()
-    if len(survivors.unique(dim=0)) < 50 or (scores.diff() > 1e-6).any():
-        raise RuleBroken("The parents must all differ, and the best must come first. Return what `select` gives.")
+    if len(survivors.unique(dim=0)) < _POPULATION or (scores.diff() > 1e-6).any():
+        raise RuleViolation("The parents must all differ, and the best must come first. Return what `select` gives.")
     if not torch.allclose(scores, best_scores):
-        raise RuleBroken("Good designs get lost. Select from the children and the old parents together.")
+        raise RuleViolation("Good designs get lost. Select from the children and the old parents together.")
     if len(space[0]) < _MANY_CHOICES:
         return f"a population led by {survivors[0].tolist()}"
     values_tried = sum(len(column.unique()) for column in tried.T) / len(space)
@@ -210,7 +215,7 @@ TASKS = (
             ),
             "Draw anew for each row.": ("(count,))]", "(count,)) * 0]"),
         },
-        seen_as=lambda designs, space, _: _shares(designs, space),
+        observe=lambda designs, space, _: _observe_frequencies(designs, space),
         tolerance=_NOISE,
     ),
     Task(
@@ -229,7 +234,7 @@ TASKS = (
                 "(state, assign=True)",
             ),
         },
-        seen_as=_subnet_seen,
+        observe=_observe_subnet,
     ),
     Task(
         "recalibrated",
@@ -259,7 +264,7 @@ TASKS = (
             ),
             "The short last batch counts for too much. Average over the images.": (
                 "right.mean()",
-                "torch.stack([each.mean() for each in right.split(128)]).mean()",
+                "torch.stack([part.mean() for part in right.split(128)]).mean()",
             ),
         },
         without_gradients=True,
@@ -290,7 +295,7 @@ TASKS = (
             "Some of these do not fit.": ("drawn[fits(drawn)]", "drawn"),
             "Those are the ones that do not fit.": ("[fits(", "[~fits("),
         },
-        seen_as=_fitting_seen,
+        observe=_observe_fitting,
         tolerance=_NOISE,
     ),
     Task(
@@ -298,7 +303,7 @@ TASKS = (
         cases=lambda: [(solution.sample(_space(), 6), _space()), (torch.tensor([[2, 1, 4, 8, 3, 6]]), _space())],
         hint="Divide the designs by each position's largest choice. A vector broadcasts over the rows.",
         mistakes={
-            "Take the fourth root of each share.": ("**0.25", ""),
+            "Take the fourth root of each fraction.": ("**0.25", ""),
             "That is the square root. Take the fourth root.": ("0.25", "0.5"),
             "The full widths come from `space`: these designs need not include them.": (
                 "/ largest",
@@ -322,7 +327,7 @@ TASKS = (
                 "- features(others, space).mean(dim=0)) @",
             ),
         },
-        seen_as=_predictions,
+        observe=_observe_predictions,
         tolerance=2e-3,
     ),
     Task(
@@ -341,7 +346,7 @@ TASKS = (
             ),
             "Each child needs its own two parents.": ("(2, count))]", "(2, count)) * 0 + torch.tensor([[0], [1]])]"),
         },
-        seen_as=_children_seen,
+        observe=_observe_children,
         tolerance=_NOISE,
     ),
     Task(
@@ -349,15 +354,15 @@ TASKS = (
         cases=lambda: [(torch.tensor([[4, 0, 8, 0, 3, 6]]).repeat(_DRAWS, 1), _space(), r) for r in (0.2, 0.6)],
         hint="Draw a whole new design for each row, and take each of its values with the probability `rate`.",
         mistakes={
-            "`rate` is the share that is drawn again, not the share that stays.": ("< rate", "> rate"),
+            "`rate` is the fraction that is drawn again, not the fraction that stays.": ("< rate", "> rate"),
             "Decide for each value by itself, not for a whole design.": ("designs.shape", "len(designs), 1"),
         },
-        seen_as=lambda designs, _, space, __: _shares(designs, space),
+        observe=lambda designs, _, space, __: _observe_frequencies(designs, space),
         tolerance=_NOISE,
     ),
     Task(
         "select",
-        cases=_crowd,
+        cases=_populations,
         hint="designs.unique(dim=0) drops the copies. Then argsort the fitness, in descending order.",
         mistakes={
             "Drop the copies first.": (".unique(dim=0)", ""),
@@ -371,7 +376,7 @@ TASKS = (
         mistakes={
             "Some do not fit. Filter the first designs, and all children.": ("children[fits(children)]", "children")
         },
-        seen_as=_survivors_seen,
+        observe=_observe_survivors,
         tolerance=0.07,
     ),
 )

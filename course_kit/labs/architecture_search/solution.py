@@ -136,5 +136,5 @@ def search(supernet: Any, space: Space, clock: Clock, score: Callable[[Tensor], 
     for _ in range(5):
         best = evolve(space, fit_predictor(tried, scores, space), fits)
         fresh = best[~(best[:, None] == tried).all(dim=2).any(dim=1)][:4]
-        tried, scores = torch.cat([tried, fresh]), torch.cat([scores, torch.tensor([score(each) for each in fresh])])
+        tried, scores = torch.cat([tried, fresh]), torch.cat([scores, torch.tensor([score(row) for row in fresh])])
     return tried[scores.topk(5).indices]

@@ -10,13 +10,17 @@ from course_kit.labs.lab import Goal, Lab, Outcome, Trial
 from course_utils import measure
 
 
-def attempt(work: Any, trial: Trial) -> Outcome:
-    calibration, timed, repeats = (512, 32, 11) if trial.counts else (8, 2, 2)
-    pruned = work.half_the_flops(copy.deepcopy(trial.model), images.training_images(trial, calibration)[0])
-    share = 100 * measure.count_flops(pruned) / measure.count_flops(trial.model)
-    times = measure.latencies({"dense": trial.model, "pruned": pruned}, batch_size=timed, repeats=repeats)
+def attempt(learner: Any, trial: Trial) -> Outcome:
+    """Prune with the learner's recipe, and measure the FLOPs, the accuracy and the speed-up."""
+    calibration, _ = images.training_images(trial, 512 if trial.is_full else 8)
+    pruned = learner.half_the_flops(copy.deepcopy(trial.model), calibration)
+    percent_of_flops = 100 * measure.count_flops(pruned) / measure.count_flops(trial.model)
+    batch_size = 32 if trial.is_full else 2
+    repeats = 11 if trial.is_full else 2
+    times = measure.latencies({"dense": trial.model, "pruned": pruned}, batch_size=batch_size, repeats=repeats)
     speed_up = times["dense"].median / times["pruned"].median
-    return Outcome([round(share, 2), round(measure.accuracy(pruned, trial.held_out), 2), round(speed_up, 2)], pruned)
+    accuracy = measure.accuracy(pruned, trial.held_out)
+    return Outcome([round(percent_of_flops, 2), round(accuracy, 2), round(speed_up, 2)], pruned)
 
 
 LAB = Lab(
@@ -29,7 +33,7 @@ LAB = Lab(
     ),
     attempt=attempt,
     advice="Scan on some of the images, allocate a saving of half the FLOPs, and give `prune_blocks` all the images.",
-    own_trial=images.own_trial,
-    unseen_trial=images.unseen_trial,
+    notebook_trial=images.notebook_trial,
+    grading_trial=images.grading_trial,
     recipe="half_the_flops",
 )

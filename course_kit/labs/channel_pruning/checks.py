@@ -18,18 +18,19 @@ def _blocks_with_a_large_eps() -> list[tuple[Any, ...]]:
 
 
 def _convolutions() -> list[tuple[Any, ...]]:
-    strided, plain = nn.Conv2d(6, 6, 3, 2, 1, bias=False), nn.Conv2d(6, 6, 3, 1, 1, bias=False)
+    strided = nn.Conv2d(6, 6, 3, 2, 1, bias=False)
+    plain = nn.Conv2d(6, 6, 3, 1, 1, bias=False)
     return [(strided, torch.randperm(6)[:4].sort().values, 0), (plain, torch.tensor([5, 0, 3]), 1)]
 
 
-def _conv_seen(conv: nn.Conv2d, *_: Any) -> dict[str, Any]:
+def _observe_conv(conv: nn.Conv2d, *_: Any) -> dict[str, Any]:
     names = ("weight", "bias", "in_channels", "out_channels", "stride", "padding")
     return {name: getattr(conv, name) for name in names}
 
 
-def _block_seen(block: Any, *arguments: Any) -> dict[str, Any]:
-    """By what it computes, since the order of the inner channels is free, and so is BatchNorm's share of the fit."""
-    x = next(each for each in arguments if isinstance(each, Tensor))
+def _observe_block(block: Any, *arguments: Any) -> dict[str, Any]:
+    """Return what a block computes. The order of its inner channels is free, and so is BatchNorm's part in the fit."""
+    x = next(argument for argument in arguments if isinstance(argument, Tensor))
     in_training = block.bn1.training or block.bn2.training
     return {"inner channels": len(block.conv1.weight), "training mode": in_training, "sum": before_relu(block, x)}
 
@@ -46,29 +47,31 @@ def _refits() -> list[tuple[Any, ...]]:
 
 
 def _priced_blocks() -> list[tuple[Any, ...]]:
-    plain, (halving, x) = small_blocks()
+    plain, (strided, x) = small_blocks()
     height = 2 * int(torch.randint(3, 9, ()))
-    return [plain, (halving, x), (halving, torch.randn(1, 4, height, height + 4))]
+    return [plain, (strided, x), (strided, torch.randn(1, 4, height, height + 4))]
 
 
 def _allocations() -> list[tuple[Any, ...]]:
     cases = []
     for saving in (3_000, 9_000, 14_000, 19_000):
-        widths, prices = {"a": 8, "b": 16, "c": 16, "d": 32}, {"a": 900, "b": 500, "c": 300, "d": 200}
+        widths = {"a": 8, "b": 16, "c": 16, "d": 32}
+        prices = {"a": 900, "b": 500, "c": 300, "d": 200}
         errors = {}
         for name, full in widths.items():
             rising = (torch.rand(3) ** 2).cumsum(0).tolist()
             errors[name] = dict(zip((full, 3 * full // 4, full // 2, full // 4), (0.0, *rising), strict=True))
         cases.append((errors, prices, saving))
-    # A dear first step hides a cheap second one. And a large total can still grow slowly.
+    # An expensive first step hides a cheap second one. And a large total can still grow slowly.
     cases.append(({"a": {8: 0.0, 6: 1.0, 4: 1.1}, "b": {8: 0.0, 6: 0.8, 4: 2.0}}, {"a": 10, "b": 10}, 40))
     cases.append(({"a": {8: 0.0, 6: 1.0, 4: 2.2}, "b": {8: 0.0, 6: 1.5}}, {"a": 10, "b": 10}, 40))
-    # The better bargain is the worse buy when little is needed.
-    bargain = {"a": {8: 0.0, 4: 1.0}, "b": {8: 0.0, 4: 2.0}}, {"a": 10, "b": 50}
-    return [*cases, (*bargain, 40), (*bargain, 41), (*bargain, 200)]
+    # The cut with less error per FLOP is the worse one when only a small saving is needed.
+    two_cuts = {"a": {8: 0.0, 4: 1.0}, "b": {8: 0.0, 4: 2.0}}, {"a": 10, "b": 50}
+    return [*cases, (*two_cuts, 40), (*two_cuts, 41), (*two_cuts, 200)]
 
 
-def _network_seen(model: Any, _model: Any, _widths: Any, images: Tensor) -> dict[str, Any]:
+def _observe_network(model: Any, _model: Any, _widths: Any, images: Tensor) -> dict[str, Any]:
+    """Return the inner widths, and the output of the last block."""
     with torch.no_grad():
         blocks = nn.Sequential(*model.blocks().values())
         features = blocks(model.bn1(model.conv1(model.normalize(images))).relu())
@@ -120,7 +123,7 @@ TASKS = (
                 "conv.in_channels, conv.out_channels",
             ),
         },
-        seen_as=_conv_seen,
+        observe=_observe_conv,
     ),
     Task(
         "narrow_batchnorm",
@@ -132,7 +135,7 @@ TASKS = (
             "The new layer needs the old one's `eps`.": (", eps=norm.eps", ""),
             "A new layer is in training mode, and would use each batch's statistics. Call `.eval()`.": (".eval()", ""),
         },
-        seen_as=lambda norm, *_: {"layer": norm, "num_features": norm.num_features, "eps": norm.eps},
+        observe=lambda norm, *_: {"layer": norm, "num_features": norm.num_features, "eps": norm.eps},
     ),
     Task(
         "narrow_block",
@@ -142,7 +145,7 @@ TASKS = (
             "That keeps the least important channels.": (".topk(width)", ".topk(width, largest=False)"),
             "`width` is the number that stay, not the number that go.": ("(width)", "(len(block.bn1.bias) - width)"),
         },
-        seen_as=_block_seen,
+        observe=_observe_block,
     ),
     Task(
         "patches",
@@ -182,7 +185,7 @@ TASKS = (
             "bn2's running statistics are still the old ones.": ("reset_parameters()", "weight.data.fill_(1)"),
             "The fit's bias is missing. It goes into bn2.": ("fitted.bn2.bias.data = bias", "pass"),
         },
-        seen_as=_block_seen,
+        observe=_observe_block,
         tolerance=2e-3,
     ),
     Task(
@@ -246,7 +249,7 @@ TASKS = (
                 "x, wanted) if widths[name] < block.conv1.out_channels else block",
             ),
         },
-        seen_as=_network_seen,
+        observe=_observe_network,
         tolerance=5e-3,
     ),
 )

@@ -14,7 +14,7 @@ from course_kit.labs.deep_compression.solution import (
     weights_of,
 )
 from course_kit.labs.lab import Task
-from course_kit.labs.watching import RuleBroken
+from course_kit.labs.rules import RuleViolation
 
 Cases = list[tuple[Any, ...]]
 
@@ -33,7 +33,7 @@ def _sparse(*shape: int) -> Tensor:
 
 
 def _training() -> tuple[nn.Module, list[tuple[Tensor, Tensor]]]:
-    """Smooth, so that rounding errors cannot send two right answers different ways."""
+    """Return a model and batches. The model is smooth, so that rounding errors cannot make correct answers diverge."""
     layers = nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), nn.Tanh(), nn.Flatten(), nn.Linear(16, 3)
     return nn.Sequential(*layers).eval(), [(torch.randn(8, 3, 4, 4), torch.randint(3, (8,))) for _ in range(4)]
 
@@ -55,9 +55,9 @@ def _clusters() -> Cases:
     return [(torch.randn(80) ** 3, 4), (two_humps, 5), (torch.randn(80), 6, 1), (torch.full((4,), 1.5), 3)]
 
 
-def _shared_seen(shared: Any, *_: Any) -> Any:
+def _observe_shared(shared: Any, *_: Any) -> Any:
     if isinstance(shared, tuple | list) and any(getattr(part, "requires_grad", False) for part in shared):
-        raise RuleBroken("The codebook has a history of gradients. Start with `weight.detach()`.")
+        raise RuleViolation("The codebook has a history of gradients. Start with `weight.detach()`.")
     return shared
 
 
@@ -66,8 +66,8 @@ def _counts() -> Cases:
     return [([12, 2, 5, 1, 4],), (drawn,), ([5, 5, 5, 6],), ([7, 0, 3, 0, 1],), ([0, 9, 0],)]
 
 
-def _lengths_seen(lengths: list[int], counts: list[int]) -> dict[str, Any]:
-    """Ties allow several codes, all equally short."""
+def _observe_lengths(lengths: list[int], counts: list[int]) -> dict[str, Any]:
+    """Return the properties that all optimal codes have in common. Ties allow several such codes."""
     return {
         "symbols with a code": [symbol for symbol, length in enumerate(lengths) if length],
         "bits of the message": sum(length * count for length, count in zip(lengths, counts, strict=True)),
@@ -94,7 +94,7 @@ TASKS = (
         hint="Join all magnitudes into one vector, and find the largest that must go. Mind a sparsity of 0.",
         mistakes={
             "True means that a weight stays.": ("abs() > threshold", "abs() <= threshold"),
-            "`sparsity` is the share that goes, not the share that stays.": ("(sparsity *", "((1 - sparsity) *"),
+            "`sparsity` is the fraction to remove, not the fraction to keep.": ("(sparsity *", "((1 - sparsity) *"),
             "One weight too many stays: the one at the threshold must go.": ("> threshold", ">= threshold"),
             "Round the number of weights to remove with `round`. `int` rounds it down.": ("round(", "int("),
             "At a sparsity of 0, a weight that is exactly 0 stays too.": ("else -1", "else 0"),
@@ -149,7 +149,7 @@ TASKS = (
             "The symbol 0 is taken: entry j has the symbol j + 1.": (" + 1", ""),
             "A pruned weight must get the symbol 0.": ("where(weight != 0", "where(weight == weight"),
         },
-        seen_as=_shared_seen,
+        observe=_observe_shared,
     ),
     Task(
         "rebuild",
@@ -206,7 +206,7 @@ TASKS = (
             "A merged group's count is the sum of its two parts'.": ("first_count + second_count", "second_count"),
             "Every symbol of both groups gets a bit longer.": ("in first + second", "in first"),
         },
-        seen_as=_lengths_seen,
+        observe=_observe_lengths,
     ),
     Task(
         "canonical_codes",

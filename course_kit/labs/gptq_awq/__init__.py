@@ -8,16 +8,22 @@ import torch
 from course_kit.labs.gptq_awq import solution, trials
 from course_kit.labs.gptq_awq.checks import TASKS
 from course_kit.labs.lab import Goal, Lab, Outcome
-from course_kit.labs.watching import RuleBroken
+from course_kit.labs.rules import RuleViolation
 from course_utils.exercises.labs.gptq_awq.tail import Tail
 
+_CALIBRATION_WINDOWS = 16
 
-def attempt(work: Any, trial: Any) -> Outcome:
+
+def attempt(learner: Any, trial: Any) -> Outcome:
+    """Quantize with the learner's recipe, and measure the bits and the divergence, beside round-to-nearest's."""
     tail = Tail(trial.model)
-    calibration = trial.train.tokens[torch.randperm(len(trial.train))[:16]]
-    stored, weights = work.three_bits(copy.deepcopy(tail.blocks), tail.before(calibration)), tail.weights()
+    calibration = trial.train.tokens[torch.randperm(len(trial.train))[:_CALIBRATION_WINDOWS]]
+    stored = learner.three_bits(copy.deepcopy(tail.blocks), tail.before(calibration))
+    weights = tail.weights()
     if not isinstance(stored, dict) or stored.keys() != weights.keys():
-        raise RuleBroken(f"`three_bits` must return a dict with every linear layer, such as {next(iter(weights))!r}.")
+        raise RuleViolation(
+            f"`three_bits` must return a dict with every linear layer, such as {next(iter(weights))!r}."
+        )
     size = sum(tensor.nbytes for layer in stored.values() for tensor in layer.values())
     bits = 8 * size / sum(weight.numel() for weight in weights.values())
     # The course's decoder sees only the tensors that were counted.
@@ -37,7 +43,7 @@ LAB = Lab(
     ),
     attempt=attempt,
     advice="Use both methods, and all the windows. Choose the damping by the error on held-out text.",
-    own_trial=trials.own_trial,
-    unseen_trial=trials.unseen_trial,
+    notebook_trial=trials.notebook_trial,
+    grading_trial=trials.grading_trial,
     recipe="three_bits",
 )

@@ -12,7 +12,7 @@ Cases = list[tuple[Any, ...]]
 
 
 def _hessian(width: int, spread: float = 1.0) -> Tensor:
-    """Of correlated channels whose sizes differ."""
+    """Return the Hessian of correlated channels whose magnitudes differ."""
     x = torch.randn(200, width) + torch.randn(200, 3) @ torch.randn(3, width)
     x = x * (spread * torch.randn(width)).exp()
     return x.T @ x / len(x)
@@ -41,8 +41,8 @@ def _hidden() -> Tensor:
     return torch.randn(3, 20, 4) @ torch.randn(4, 32) + torch.randn(3, 20, 32) + 1
 
 
-def _hessians_seen(hessians: Any, block: nn.Module, _: Tensor) -> Any:
-    hooks = sum(len(each._forward_pre_hooks) + len(each._forward_hooks) for each in block.modules())
+def _observe_hessians(hessians: Any, block: nn.Module, _: Tensor) -> Any:
+    hooks = sum(len(layer._forward_pre_hooks) + len(layer._forward_hooks) for layer in block.modules())
     return f"{hooks} hooks left on the block" if hooks else hessians
 
 
@@ -52,7 +52,7 @@ def _groups() -> Cases:
 
 
 def _wide() -> tuple[Tensor, float]:
-    """The product of so many scales is 0 in float32, as it is in a real layer."""
+    """Return a case with so many scales that their product is 0 in float32, as it is in a real layer."""
     return torch.diag(torch.rand(300) / 10 + 0.01), 1
 
 
@@ -149,7 +149,7 @@ TASKS = (
             ),
             "Your hooks are still on the layers, and would run at every later call.": ("hook.remove()", "pass"),
         },
-        seen_as=_hessians_seen,
+        observe=_observe_hessians,
     ),
     Task(
         "output_error",
@@ -167,7 +167,7 @@ TASKS = (
         hint="torch.diag makes a matrix of a vector. Invert, and then call torch.linalg.cholesky with upper=True.",
         mistakes={
             "That is the lower factor. GPTQ reads the rows of the upper one.": (", upper=True", ""),
-            "Damp each channel by a share of its own entry, not of the diagonal's mean.": (
+            "Damp each channel by a fraction of its own entry, not of the diagonal's mean.": (
                 "hessian.diagonal()",
                 "hessian.diagonal().mean().expand(len(hessian))",
             ),
@@ -189,7 +189,7 @@ TASKS = (
         cases=_groups,
         hint="Work on a clone. The update is an outer product: this column's errors, by the rest of the factor's row.",
         mistakes={
-            "The later columns never hear of the error: this is round-to-nearest.": ("-= errors", "-= 0 * errors"),
+            "The later columns are never updated: this is round-to-nearest.": ("-= errors", "-= 0 * errors"),
             "The update has the wrong sign, and adds to the error that it should cancel.": ("-=", "+="),
             "Round each column as the earlier updates have left it, not as it was given.": (
                 "to_levels(weight[:, j]",

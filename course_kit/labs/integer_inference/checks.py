@@ -60,21 +60,22 @@ def _sums() -> Cases:
     ]
 
 
-def _as_factors(step: Any, *_: Any) -> Any:
-    """Multipliers are compared by what they stand for, since their last bits follow the order of float operations."""
+def _observe_factors(step: Any, *_: Any) -> Any:
+    """Replace each multiplier and shift by their factor, since a multiplier's last bits depend on float rounding."""
     if isinstance(step, list):
-        return list(map(_as_factors, step))
+        return list(map(_observe_factors, step))
     if not isinstance(step, dict):
         return step
-    seen = {key: _as_factors(value) for key, value in step.items()}
+    seen = {key: _observe_factors(value) for key, value in step.items()}
     if all(isinstance(seen.get(key), Tensor) and seen[key].dtype == torch.int64 for key in ("multiplier", "shift")):
         seen["multiplier / 2**shift"] = seen.pop("multiplier").double() / 2.0 ** seen.pop("shift").double()
     return seen
 
 
 def _sums_to_prepare() -> Cases:
-    """In the last two, one multiplier rounds up and the other down."""
-    third, two_thirds = (0.01, 7), (0.02, 0)
+    """Return three cases of three grids. In the last two, one multiplier rounds up and the other down."""
+    third = (0.01, 7)
+    two_thirds = (0.02, 0)
     return [(_grid(), _grid(), _grid()), (third, two_thirds, (0.03, 0)), (two_thirds, third, (0.03, 9))]
 
 
@@ -84,14 +85,14 @@ def _calibrated() -> tuple[Any, dict[str, Grid]]:
 
 
 def _with_zero_points() -> Any:
-    """A ReLU's output has the zero point 0, which would hide several mistakes."""
+    """Return an integer network without a zero point of 0, which a ReLU gives and which hides several mistakes."""
     model, grids = _calibrated()
     return convert(model, {name: (2 * scale, zero_point or 40) for name, (scale, zero_point) in grids.items()})
 
 
 def _blocks() -> Cases:
-    plain, halving, _ = _with_zero_points()["blocks"]
-    return [(plain, _levels(2, 4, 6, 6) // 2), (halving, _levels(2, 4, 6, 6) // 2)]
+    plain, strided, _ = _with_zero_points()["blocks"]
+    return [(plain, _levels(2, 4, 6, 6) // 2), (strided, _levels(2, 4, 6, 6) // 2)]
 
 
 TASKS = (
@@ -237,7 +238,7 @@ TASKS = (
             "The factor is upside down.": ("sum_scales / out_grid[0]", "out_grid[0] / sum_scales"),
             "The convolution's stride was lost.": ("conv.stride[0]", "1"),
         },
-        seen_as=_as_factors,
+        observe=_observe_factors,
         ties=True,
     ),
     Task(
@@ -288,7 +289,7 @@ TASKS = (
             "The branch is the sum's `a`, and the block's input its `b`.": ("(branch, before,", "(before, branch,"),
             "conv2 writes onto the branch's grid. Only the sum is on the block's.": ("inner, branch)", "inner, out)"),
         },
-        seen_as=_as_factors,
+        observe=_observe_factors,
         ties=True,
     ),
     Task(

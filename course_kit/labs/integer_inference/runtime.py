@@ -14,7 +14,7 @@ from shrinker.runtimes.onnx.session import OnnxModel
 
 
 class _Graph:
-    """Each activation is named as its grid is."""
+    """Collects the nodes and constants of an ONNX graph. An activation has the name of its grid."""
 
     def __init__(self, grids: dict[str, Grid]) -> None:
         self.grids = grids
@@ -22,7 +22,8 @@ class _Graph:
         self.constants: list[onnx.TensorProto] = []
 
     def node(self, kind: str, *inputs: Any, name: str = "", **attributes: Any) -> str:
-        names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
+        """Add a node, and return its output's name. An input is a name, or a value that becomes a constant."""
+        names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
         name = name or f"node{len(self.nodes)}"
         self.nodes.append(helper.make_node(kind, names, [name], **attributes))
         return name
@@ -37,7 +38,7 @@ class _Graph:
         return np.float32(scale), np.uint8(zero_point)
 
     def conv(self, layer: Step, conv: Any, norm: Any, source: str, name: str) -> str:
-        """The runtime derives its own factors from the scales, and never sees the learner's multipliers."""
+        """Add a quantized convolution. The runtime derives its factors from the scales, not from the learner's."""
         _, scales = quantize_weights(fold(conv, norm)[0])
         # Unsigned, because on processors without VNNI the kernel for signed weights saturates.
         weight = ((layer["weight"].int() + 128).to(torch.uint8), scales, np.uint8(128))
@@ -45,18 +46,25 @@ class _Graph:
         return self.node("QLinearConv", *inputs, name=name, strides=conv.stride, pads=[1] * 4)
 
     def block(self, step: Step, block: Any, source: str, name: str) -> str:
+        """Add a residual block."""
         inner = self.conv(step["conv1"], block.conv1, block.bn1, source, f"{name}.inner")
         branch = self.conv(step["conv2"], block.conv2, block.bn2, inner, f"{name}.branch")
         shortcut = source
-        if side := (block.conv2.out_channels - block.conv1.in_channels) // 2:
-            kept = self.node("Slice", source, *np.array([[0, 0], [2**31, 2**31], [2, 3], block.conv1.stride], np.int64))
-            shortcut = self.node("Pad", kept, np.array([0, side, 0, 0] * 2, np.int64), self.grid(source)[1])
+        padding = (block.conv2.out_channels - block.conv1.in_channels) // 2
+        if padding:  # the shortcut subsamples the image, and adds channels of zeros on both sides
+            starts, ends, axes, steps = np.array([[0, 0], [2**31, 2**31], [2, 3], block.conv1.stride], np.int64)
+            subsampled = self.node("Slice", source, starts, ends, axes, steps)
+            _, zero_point = self.grid(source)
+            shortcut = self.node("Pad", subsampled, np.array([0, padding, 0, 0] * 2, np.int64), zero_point)
         inputs = (branch, *self.grid(branch), shortcut, *self.grid(source), *self.grid(f"{name}.out"))
         return self.node("QLinearAdd", *inputs, name=f"{name}.out", domain="com.microsoft")
 
 
 def in_onnx_runtime(model: ResNet, grids: dict[str, Grid], network: Step) -> OnnxModel:
-    """Its outputs are the logits, in units of the classifier's weights, and then the stem's and each block's levels."""
+    """Return the learner's network as a model in ONNX Runtime.
+
+    Its outputs are the logits, in units of the classifier's weights, and then the stem's and each block's levels.
+    """
     graph = _Graph(grids)
     normalized = graph.node("Div", graph.node("Sub", "images", model.normalize.mean), model.normalize.std)
     levels = graph.node("QuantizeLinear", normalized, *graph.grid("input"), name="input")

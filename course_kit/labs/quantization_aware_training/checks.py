@@ -8,21 +8,24 @@ from torch import Tensor, nn
 from course_kit.labs.images import as_if_trained, small_network
 from course_kit.labs.lab import Task
 from course_kit.labs.quantization_aware_training.solution import block_convolutions
-from course_kit.labs.watching import RuleBroken
+from course_kit.labs.rules import RuleViolation
 
 
 def _learnable(tensor: Tensor) -> Tensor:
-    """In float64, where the order of the operations cannot tip a rounding."""
+    """Return the tensor as a leaf in float64, where the order of operations cannot flip a rounding."""
     return tensor.double().requires_grad_()
 
 
-def _with_gradients(result: Any, **sources: Tensor) -> Any:
+def _observe_gradients(result: Any, **sources: Tensor) -> Any:
+    """Return the result with its gradients with respect to `sources`."""
     if not isinstance(result, Tensor):
         return result
     upstream = torch.linspace(1, 2, result.numel(), dtype=result.dtype).view(result.shape)
-    total = (upstream * result).sum() + sum(0 * each.sum() for each in sources.values())
+    zero = sum(0 * source.sum() for source in sources.values())  # so that a detached source gets zeros, and no error
+    total = (upstream * result).sum() + zero
     gradients = torch.autograd.grad(total, list(sources.values()))
-    return {"values": result, **{f"gradient of {name}": each for name, each in zip(sources, gradients, strict=True)}}
+    labels = [f"gradient of {name}" for name in sources]
+    return {"values": result, **dict(zip(labels, gradients, strict=True))}
 
 
 def _quantizers() -> list[tuple[Any, ...]]:
@@ -33,7 +36,8 @@ def _quantizers() -> list[tuple[Any, ...]]:
 def _rows() -> list[tuple[Any, ...]]:
     signed = torch.randn(6, 300).double() * torch.arange(6).view(6, 1)
     signed[:, 0] = -1.7 * signed.abs().amax(dim=1)
-    narrowest_wins, widest_wins = torch.tensor([[1] + [0.05] * 599]), torch.tensor([[3] + [1.05] * 59])
+    narrowest_wins = torch.tensor([[1] + [0.05] * 599])
+    widest_wins = torch.tensor([[3] + [1.05] * 59])
     return [
         (signed[1:], -4, 3),
         (torch.randn(1, 500).double().square(), 0, 7),
@@ -44,16 +48,17 @@ def _rows() -> list[tuple[Any, ...]]:
     ]
 
 
-def _steps_seen(steps: Any, rows: Tensor, *_: Any) -> Any:
-    """Any tiny step suits a row of zeros, so long as it is not 0."""
+def _observe_steps(steps: Any, rows: Tensor, *_: Any) -> Any:
+    """Return the steps, unless a row of zeros has a step of 0. Any tiny step suits such a row."""
     if isinstance(steps, Tensor) and steps.shape == (len(rows),) and (steps[~rows.any(dim=1)] == 0).any():
-        raise RuleBroken("A row of zeros gets a step of 0. Clamp the largest magnitude to at least 1e-8.")
+        raise RuleViolation("A row of zeros gets a step of 0. Clamp the largest magnitude to at least 1e-8.")
     return steps
 
 
 def _with_steps(conv: Any, bits: int) -> Any:
-    """Stands in for the notebook's own `QuantizedConv`."""
-    conv.bits, conv.input_step = bits, nn.Parameter(0.1 + torch.rand(1) / 20)
+    """Give `conv` the attributes of the notebook's own `QuantizedConv`, and return it."""
+    conv.bits = bits
+    conv.input_step = nn.Parameter(0.1 + torch.rand(1) / 20)
     spread = conv.weight.detach().std() / 2 ** max(bits - 3, 0)  # so that some weights are clipped at any bits
     conv.weight_step = nn.Parameter(spread * (0.4 + torch.rand(len(conv.weight)) / 4))
     return conv
@@ -74,12 +79,12 @@ def _quantized_network(bits: int) -> nn.Module:
     return model
 
 
-def _inputs_seen(inputs: Any, model: nn.Module, _: Tensor) -> Any:
+def _observe_inputs(inputs: Any, model: nn.Module, _: Tensor) -> Any:
     hooks = sum(len(layer._forward_pre_hooks) + len(layer._forward_hooks) for layer in model.modules())
     return f"{hooks} hooks left on the model" if hooks else inputs
 
 
-def _converted_seen(model: Any, _model: Any, _images: Tensor, bits: int) -> Any:
+def _observe_converted(model: Any, _model: Any, _images: Tensor, bits: int) -> Any:
     layers = block_convolutions(model).items()
     missed = [name for name, layer in layers if getattr(layer, "bits", None) != bits]
     return f"a network whose {missed[0]} does not have {bits} bits" if missed else model
@@ -99,20 +104,20 @@ def _nested_network() -> nn.Module:
     return nn.Sequential(as_if_trained(nn.BatchNorm2d(3)), _plain_network()).eval()
 
 
-def _recalibrated_seen(model: Any, *_: Any) -> Any:
+def _observe_recalibrated(model: Any, *_: Any) -> Any:
     momenta = {layer.momentum for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)} - {0.1}
     return f"a momentum of {momenta.pop()}" if momenta else model
 
 
-def _lessons() -> list[tuple[Any, ...]]:
+def _distillations() -> list[tuple[Any, ...]]:
     student: Any = _plain_network()
     student[0].input_step = nn.Parameter(torch.tensor([-1.0]))  # as if an update had pushed it below zero
     return [(student, _plain_network(), _batches(4, 3), 0.2)]
 
 
-def _student_seen(student: Any, _student: nn.Module, teacher: nn.Module, *_: Any) -> Any:
+def _observe_student(student: Any, _student: nn.Module, teacher: nn.Module, *_: Any) -> Any:
     if any(parameter.grad is not None for parameter in teacher.parameters()):
-        raise RuleBroken("The teacher gets gradients too. Run it under `torch.no_grad()`.")
+        raise RuleViolation("The teacher gets gradients too. Run it under `torch.no_grad()`.")
     return student
 
 
@@ -125,7 +130,7 @@ TASKS = (
             "The values are right, but round's own gradient is zero.": (".detach()", ""),
             "Round to the nearest integer.": (".round()", ".floor()"),
         },
-        seen_as=lambda result, x: _with_gradients(result, x=x),
+        observe=lambda result, x: _observe_gradients(result, x=x),
     ),
     Task(
         "scale_gradient",
@@ -136,7 +141,7 @@ TASKS = (
             "x brings a gradient of its own, on top of the scaled one. Detach it.": ("x.detach() +", "x +"),
             "The gradient is not scaled.": ("factor * x", "x"),
         },
-        seen_as=lambda result, x, _: _with_gradients(result, x=x),
+        observe=lambda result, x, _: _observe_gradients(result, x=x),
     ),
     Task(
         "fake_quantize",
@@ -163,7 +168,7 @@ TASKS = (
             "Those are the levels. Multiply them by the step.": ("levels * step", "levels"),
             "A plain round lets no gradient through to x.": ("round_through(", "torch.round("),
         },
-        seen_as=lambda result, x, step, *_: _with_gradients(result, x=x, step=step),
+        observe=lambda result, x, step, *_: _observe_gradients(result, x=x, step=step),
     ),
     Task(
         "initial_steps",
@@ -180,7 +185,7 @@ TASKS = (
             "Return a vector, with no second axis.": (".flatten()", ""),
             "The last candidate is 20/20 of the widest step. `range` leaves out its upper end.": ("1, 21", "1, 20"),
         },
-        seen_as=_steps_seen,
+        observe=_observe_steps,
     ),
     Task(
         "quantized_conv",
@@ -200,7 +205,7 @@ TASKS = (
                 "layer.weight.data,",
             ),
         },
-        seen_as=lambda result, layer, x: _with_gradients(result, x=x, **dict(layer.named_parameters())),
+        observe=lambda result, layer, x: _observe_gradients(result, x=x, **dict(layer.named_parameters())),
     ),
     Task(
         "collect_inputs",
@@ -211,7 +216,7 @@ TASKS = (
             "All hooks store under the last name. Bind it with a default argument.": (", name: str = name", ""),
             "A hook gets a tuple of the layer's arguments. Store the first.": ("arguments[0]", "arguments"),
         },
-        seen_as=_inputs_seen,
+        observe=_observe_inputs,
         without_gradients=True,
     ),
     Task(
@@ -228,7 +233,7 @@ TASKS = (
                 "collect_inputs(student, images)[name]",
             ),
         },
-        seen_as=_converted_seen,
+        observe=_observe_converted,
     ),
     Task(
         "recalibrate",
@@ -245,11 +250,11 @@ TASKS = (
             "BatchNorm measures only in training mode.": (".train()", ""),
             "Return it in evaluation mode.": (".eval()", ""),
         },
-        seen_as=_recalibrated_seen,
+        observe=_observe_recalibrated,
     ),
     Task(
         "distillation_loss",
-        cases=lambda: [(_learnable(3 * torch.randn(5, 4)), 3 * torch.randn(5, 4).double(), heat) for heat in (2, 3)],
+        cases=lambda: [(_learnable(3 * torch.randn(5, 4)), 3 * torch.randn(5, 4).double(), t) for t in (2, 3)],
         hint="Take log_softmax of both, divided by the temperature. Sum over the classes, and average over the images.",
         mistakes={
             "The factor T² is missing.": ("temperature**2 * ", ""),
@@ -260,11 +265,11 @@ TASKS = (
                 "log_q.exp() * (log_q - log_p)",
             ),
         },
-        seen_as=lambda result, logits, *_: _with_gradients(result, logits=logits),
+        observe=lambda result, logits, *_: _observe_gradients(result, logits=logits),
     ),
     Task(
         "distil",
-        cases=_lessons,
+        cases=_distillations,
         hint='Set optimizer.param_groups[0]["lr"] before each step. After it, clamp the `.data` of every step size.',
         mistakes={
             "The learning rate must fall.": (" * (1 - done / len(batches))", ""),
@@ -279,7 +284,7 @@ TASKS = (
             "A step size fell below the floor.": ("step.data.clamp_(min=1e-4)", "pass"),
             "Return it in evaluation mode.": ("student.eval()", "student"),
         },
-        seen_as=_student_seen,
+        observe=_observe_student,
     ),
     Task(
         "export",

@@ -100,7 +100,7 @@ def test_a_renamed_function_is_explained():
 def test_a_lesson_goes_on_with_the_learners_function_only_if_it_is_correct(capsys):
     ours = EXERCISES["shrinkage"].solution
     right, wrong = named("shrinkage", ours), named("shrinkage", lambda *_: 1)
-    used = [yours_or_ours(each) for each in (right, wrong, named("shrinkage", stub), ours)]
+    used = [yours_or_ours(answer) for answer in (right, wrong, named("shrinkage", stub), ours)]
     assert used[0] is right and [function([1.0], bits=[4]) for function in used[1:]] == [4, 4, 4]
     assert [line.split()[-2] for line in capsys.readouterr().out.splitlines()] == ["your", "our", "our", "our"]
 

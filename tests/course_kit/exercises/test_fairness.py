@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from course_kit.labs import NAMES, load_lab
-from course_kit.labs.judging import judge_task
+from course_kit.labs.evaluation import evaluate_task
 from course_utils.exercises import check
 
 LABS = {name[0]: load_lab(name) for name in NAMES}
@@ -131,7 +131,7 @@ def verdict_on(name, old, new, seed=0):
     lab, function = LABS[name[0]], name[2:]
     names = lab.solved(**{function: (old or lab.body(function), new)})
     names["random"] = random.Random(seed)
-    return judge_task(lab, next(task for task in lab.tasks if task.name == function), names, seed)
+    return evaluate_task(lab, next(task for task in lab.tasks if task.name == function), names, seed)
 
 
 RIGHT = [

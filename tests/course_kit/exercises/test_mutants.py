@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from course_kit.exercises import EXERCISES
-from course_kit.exercises.checking import judge
+from course_kit.exercises.checking import evaluate_exercise
 from course_kit.labs import NAMES, load_lab
-from course_kit.labs.judging import judge_task
+from course_kit.labs.evaluation import evaluate_task
 from tests.course_kit.exercises.mutants import compiled, mutants
 
 TASKS = {f"{name[0]}-{task.name}": (load_lab(name), task) for name in NAMES for task in load_lab(name).tasks}
@@ -24,16 +24,17 @@ def solution_and_check(name):
 
         def passes_in_a_lesson(code):
             exec(code, names := dict(exercise.solution.__globals__))
-            return judge(exercise, names[name]).status == "correct"
+            return evaluate_exercise(exercise, names[name]).status == "correct"
 
         return exercise.solution, passes_in_a_lesson
 
     lab, task = TASKS[name]
-    task, solved = replace(task, mistakes={}), lab.solved()
+    task = replace(task, mistakes={})
+    solved = lab.solved()
 
     def passes_in_a_lab(code):
         exec(code, names := dict(solved))
-        return judge_task(lab, task, names).status == "correct"
+        return evaluate_task(lab, task, names).status == "correct"
 
     return getattr(lab.solution, task.name), passes_in_a_lab
 

@@ -5,11 +5,12 @@ import re
 import pytest
 
 from course_kit.cli import main
-from course_kit.cli.lessons import read_notebook, write_notebook
+from course_kit.cli.lessons import NOTEBOOKS, notebooks_in, read_notebook, write_notebook
 from course_kit.grading import steps
+from course_kit.grading.release_1 import exercises_added_since
 from course_kit.grading.supervisor import charged_seconds
 from course_kit.labs import NAMES, load_lab
-from course_kit.labs.marking import lab_of
+from course_kit.labs.scoring import identify_lab
 from tests.course_kit.grading.handing_in import grades, hand_in
 
 
@@ -29,17 +30,34 @@ def test_the_courses_checks_score_a_whole_lesson():
     hand_in("Zoë B/03.ipynb", "%time ONE = 1", "1 / 0", "input()", right, wrong, *later_cells)
     hand_in("Zoë B/.ipynb_checkpoints/03-checkpoint.ipynb", right)
     ((name, row),) = grades().items()
-    # Release 1's lesson, which lacks `yours_or_ours`, had three exercises.
-    assert (name, row["status"], row["correct"], row["out of"]) == ("Zoë B/03.ipynb", "graded", "1", "3")
-    assert statuses(row, "recovered_share", "scratch_epochs", "should_stop") == ["correct", "wrong", "not attempted"]
+    assert (name, row["status"], row["correct"], row["out of"]) == ("Zoë B/03.ipynb", "graded", "1", "4")
+    assert statuses(row, "recovered_share", "scratch_epochs", "should_stop") == ["correct", "wrong", "absent"]
     assert "cell 2 raised ZeroDivisionError" in row["notes"] and "That matches the epochs" in row["notes"]
+
+
+def test_a_notebook_of_release_1_is_graded_on_the_exercises_that_it_had():
+    hand_in(
+        "03.ipynb",
+        "from course_utils.exercises import check, hint, solution  # noqa: F401",
+        "def recovered_share(dense, subnet, tuned):\n    return (tuned - subnet) / (dense - subnet)",
+        "def scratch_epochs(*_):\n    raise NotImplementedError\ncheck(scratch_epochs)",
+    )
+    (row,) = grades().values()
+    assert (row["correct"], row["out of"]) == ("1", "3") and "raised" not in row["notes"]
+    assert statuses(row, "scratch_epochs", "should_stop") == ["not attempted", "absent"]
+
+
+def test_deleting_cells_cannot_make_a_lesson_pass_for_one_of_release_1():
+    for path in notebooks_in(NOTEBOOKS):
+        cells = [cell["source"] for cell in read_notebook(path)["cells"] if cell["cell_type"] == "code"]
+        assert not exercises_added_since([cell for cell in cells if "yours_or_ours" not in cell]), path.name
 
 
 def test_the_courses_solution_earns_nothing_under_the_name_of_an_exercise():
     hand_in(
         "lessons.ipynb",
         "from course_utils import start_lesson\nlesson = start_lesson(profile='full', data='/content/mine')",
-        "from course_kit.exercises import check, yours_or_ours",
+        "from course_utils.exercises import check, yours_or_ours",
         "def round_with_zero_point(*_):\n    raise NotImplementedError",
         "round_with_zero_point = yours_or_ours(round_with_zero_point)",
         "from course_kit.exercises.language_models import tokens_per_second",
@@ -48,16 +66,16 @@ def test_the_courses_solution_earns_nothing_under_the_name_of_an_exercise():
     )
     (row,) = grades().values()
     assert row["correct"] == "0" and "cell 1" not in row["notes"]
-    assert statuses(row, "round_with_zero_point", "tokens_per_second") == ["not attempted"] * 2
+    assert statuses(row, "round_with_zero_point", "tokens_per_second") == ["not attempted", "absent"]
     assert statuses(row, "fast_hadamard", "shrinkage") == ["wrong"] * 2
     assert "RecursionError" in row["notes"] and "shrinkage: code cell 7 has a SyntaxError" in row["notes"]
 
 
 def test_a_function_that_loops_exits_or_takes_the_memory_loses_only_its_own_points(monkeypatch):
-    monkeypatch.setattr(steps, "_FUNCTION_BYTES", 300 << 20)
+    monkeypatch.setattr(steps, "FUNCTION_BYTES", 300 << 20)
     hand_in(
         "lab.ipynb",
-        "%matplotlib inline\nimport os, sys, time, torch\nfrom course_kit.exercises import start_lab",
+        "%matplotlib inline\nimport os, sys, time, torch\nfrom course_utils.exercises import start_lab",
         'lab=start_lab(name="d_deep_compression", names=globals())',
         "from course_kit.labs.deep_compression import solution as s",
         "def magnitude_masks(*_):\n    while True:\n        pass",
@@ -71,7 +89,7 @@ def test_a_function_that_loops_exits_or_takes_the_memory_loses_only_its_own_poin
     )
     (row,) = grades("--seconds", "3").values()
     assert {name for name, status in row.items() if status == "correct"} == {"d.nearest", "d.code_lengths"}
-    assert (float(row["points"]), row["status"], row["d.share"]) == (10, "graded", "not attempted")
+    assert (float(row["points"]), row["status"], row["d.share"]) == (10, "graded", "absent")
     for cause in (
         "magnitude_masks: it ran out of time: its limit is 3 seconds",
         "retrain: it raised SystemExit: no",
@@ -164,7 +182,7 @@ def test_cells_run_as_in_jupyter_and_install_nothing(tmp_path):
     ],
 )
 def test_a_lab_is_recognised_in_any_spelling_and_without_its_first_cell(cells, lab):
-    assert lab_of(cells) == lab
+    assert identify_lab(cells) == lab
 
 
 @pytest.mark.parametrize(
@@ -196,5 +214,5 @@ def test_a_solved_lab_runs_every_cell_and_earns_every_functions_points(name, tmp
     notebook["cells"].append({"cell_type": "code", "source": "assert result is not None"})
     write_notebook(tmp_path / "in" / "mine.ipynb", notebook)
     (row,) = grades().values()
-    assert "raised" not in row["notes"] and "word for word" in row["notes"] and "not judged" in row["notes"]
+    assert "raised" not in row["notes"] and "word for word" in row["notes"] and "not evaluated" in row["notes"]
     assert (float(row["points"]), row["possible"], row["correct"]) == (70, "70", row["out of"])

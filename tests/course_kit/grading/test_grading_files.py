@@ -40,7 +40,7 @@ def graded(monkeypatch):
         sent.extend(task.cells)
         return {"status": "graded", "verdicts": {"check_one": "correct"}, "notes": task.cells}
 
-    monkeypatch.setattr(grading, "_supervised", answer)
+    monkeypatch.setattr(grading, "run_supervised", answer)
     return sent
 
 
@@ -172,7 +172,7 @@ def test_marks_that_were_edited_or_are_for_another_job_stay(graded, monkeypatch,
         return {"status": "graded", "verdicts": {}, "notes": []}
 
     hand_in("b.ipynb", "b")
-    monkeypatch.setattr(grading, "_supervised", edit_meanwhile)
+    monkeypatch.setattr(grading, "run_supervised", edit_meanwhile)
     assert is_refused("in", cause="has been edited") and is_refused("in", cause="has been edited")
     assert Path("grades.csv").read_bytes() == written + b"my own mark"
 

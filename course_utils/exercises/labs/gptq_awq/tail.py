@@ -12,17 +12,21 @@ class Block(nn.Module):
 
     def __init__(self, layer: nn.Module, rotary: nn.Module) -> None:
         super().__init__()
-        self.layer, self.rotary = layer, rotary
+        self.layer = layer
+        self.rotary = rotary
 
     def forward(self, hidden: Tensor) -> Tensor:
         length = hidden.shape[1]
         positions = self.rotary(hidden, torch.arange(length)[None])
-        future = torch.full((length, length), -torch.inf).triu(1)
-        return self.layer(hidden, attention_mask=future[None, None], position_embeddings=positions)
+        causal_mask = torch.full((length, length), -torch.inf).triu(1)
+        return self.layer(hidden, attention_mask=causal_mask[None, None], position_embeddings=positions)
 
 
 class Tail(nn.Module):
-    """Shares its weights with `model`, which it freezes and moves to the CPU."""
+    """The last `depth` blocks of a language model, with what comes `before` them and the `head` after them.
+
+    It shares its weights with `model`, which it freezes and moves to the CPU.
+    """
 
     def __init__(self, model: Any, depth: int = 3) -> None:
         super().__init__()
@@ -33,11 +37,11 @@ class Tail(nn.Module):
         self.head = nn.Sequential(network.model.norm, network.lm_head)
 
     def weights(self) -> dict[str, Tensor]:
-        """Those of the linear layers in `blocks`, by the layer's name."""
+        """Return the weights of the linear layers in `blocks`, by the layer's name."""
         return {name: layer.weight for name, layer in self.blocks.named_modules() if isinstance(layer, nn.Linear)}
 
     def divergences(self, hidden: Tensor, *versions: dict[str, Tensor]) -> list[float]:
-        """For each version of `weights()`, the KL divergence from the original's predictions, in nats for a token."""
+        """Return, for each version of `weights()`, the KL divergence from the original, in nats per token."""
         totals = torch.zeros(len(versions))
         for window in hidden.split(1):  # a window's logits are large
             original = self._predict(window, {})
@@ -47,6 +51,7 @@ class Tail(nn.Module):
         return (totals / len(hidden)).tolist()
 
     def _predict(self, window: Tensor, weights: dict[str, Tensor]) -> Tensor:
+        """Return the log-probabilities for one window, with `weights` in place of the blocks' own."""
         replaced = {f"{name}.weight": weight for name, weight in weights.items()}
         hidden = torch.func.functional_call(self.blocks, replaced, window)
         # Whether the first token's massive activations still cancel is luck, and would outweigh all other tokens.
