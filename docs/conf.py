@@ -26,6 +26,9 @@ myst_dmath_double_inline = True
 myst_heading_anchors = 3
 html_theme = "furo"
 html_show_copyright = False
+html_static_path = ["_static"]
+html_css_files = ["course.css"]
+html_js_files = ["course.js"]
 
 SEARCH_WORD = r"\b\w\w?:\w\w?\b|\w+"
 
@@ -40,21 +43,24 @@ class SearchWithRatios(SearchEnglish):
 
 
 def keep_latex_out_of_search(app: Any, page: nodes.document) -> None:
+    """Exclude the source of formulas from the search index."""
     for formula in [*page.findall(nodes.math), *page.findall(nodes.math_block)]:
         formula["classes"].append("no-search")
 
 
 def describe_plots(app: Any, page: nodes.document, name: str) -> None:
-    """MyST-NB drops the alt text that each plot carries."""
+    """Give every plot the alt text from its notebook, which MyST-NB drops."""
     if name.startswith("notebooks/"):
         cells = json.loads(Path(app.srcdir, f"{name}.ipynb").read_bytes())["cells"]
-        notes = [output.get("metadata", {}) for cell in cells for output in cell.get("outputs", [])]
+        metadata = [output.get("metadata", {}) for cell in cells for output in cell.get("outputs", [])]
+        alt_texts = [entry["image/png"]["alt"] for entry in metadata if "image/png" in entry]
         plots = [image for image in page.findall(nodes.image) if "://" not in image["uri"]]
-        for plot, note in zip(plots, (note["image/png"] for note in notes if "image/png" in note), strict=True):
-            plot["alt"] = note["alt"]
+        for plot, alt_text in zip(plots, alt_texts, strict=True):
+            plot["alt"] = alt_text
 
 
-def bring_scripts(app: Any, config: Any) -> None:
+def copy_scripts(app: Any, config: Any) -> None:
+    """Copy MathJax and ONNX Runtime into the site. Without them it is still built, with a warning."""
     try:
         libraries.copy_into(Path(app.outdir, "_static"), libraries.MATHJAX)
         config.mathjax_path = "/".join([libraries.MATHJAX.name, *libraries.MATHJAX.files])
@@ -63,8 +69,10 @@ def bring_scripts(app: Any, config: Any) -> None:
         getLogger(__name__).warning("The site will lack a script. %s", error)
 
 
-def build_trial(app: Any) -> None:
-    folder, files = Path(app.outdir, "try"), {name: f"{name}.onnx" for name in ("baseline", "compact")}
+def build_try_page(app: Any) -> None:
+    """Write the page on which `baseline` and `compact` classify a photo, with their ONNX files."""
+    folder = Path(app.outdir, "try")
+    files = {name: f"{name}.onnx" for name in ("baseline", "compact")}
     for exporter in ("onnx_ir", "onnxscript"):  # or they would tell Sphinx's log of every node
         logging.getLogger(exporter).setLevel(logging.WARNING)
     for name, file in files.items():
@@ -75,13 +83,9 @@ def build_trial(app: Any) -> None:
 
 
 def setup(app: Any) -> None:
+    """Register the hooks above with Sphinx."""
     app.add_search_language(SearchWithRatios)
     app.connect("doctree-read", keep_latex_out_of_search)
-    app.connect("config-inited", bring_scripts)
-    app.connect("builder-inited", build_trial)
+    app.connect("config-inited", copy_scripts)
+    app.connect("builder-inited", build_try_page)
     app.connect("doctree-resolved", describe_plots)
-
-
-html_static_path = ["_static"]
-html_css_files = ["course.css"]
-html_js_files = ["course.js"]

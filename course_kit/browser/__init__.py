@@ -1,1 +1,1 @@
-"""What opens in a browser: the trial page of a run, slides, and the scripts that they and the site need."""
+"""What the course opens in a browser: the server behind `try`, and the scripts that its pages and the site need."""

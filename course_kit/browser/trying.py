@@ -17,14 +17,16 @@ from shrinker.folders.file_names import BASELINE, MODEL, ORIGINAL, REPORT_PAGE, 
 _TYPES = {".html": "text/html", ".mjs": "text/javascript", ".wasm": "application/wasm"}
 
 
-class _Handler(BaseHTTPRequestHandler):
+class RequestHandler(BaseHTTPRequestHandler):
+    """Serves a fixed set of files, by their names."""
+
     def __init__(self, files: Mapping[str, Path], *request: Any) -> None:
         self.files = files
         super().__init__(*request)
 
     def do_GET(self) -> None:
         file = self.files.get(urlsplit(self.path).path[1:] or TRY_PAGE)
-        # Another name would be a site that points its own at this machine, to read the models.
+        # Any other host name means DNS rebinding: a site that points its name at this machine, to read the models.
         is_local = self.headers.get("Host", "").partition(":")[0] in ("127.0.0.1", "localhost")
         if not (is_local and file and file.is_file()):
             self.send_error(404)
@@ -53,8 +55,8 @@ def _language_model_advice(folder: Path) -> str:
     )
 
 
-def trial_server(folder: Path, port: int) -> ThreadingHTTPServer:
-    """It answers only this machine, and only with the two pages and what they need."""
+def create_server(folder: Path, port: int) -> ThreadingHTTPServer:
+    """Return a server for a run's pages and models. It listens only on this machine, and serves nothing else."""
     if any(folder.glob("*.gguf")):
         raise CourseError(_language_model_advice(folder))
     if not (folder / "run.json").is_file():
@@ -67,13 +69,14 @@ def trial_server(folder: Path, port: int) -> ThreadingHTTPServer:
     files = {name: folder / name for name in (TRY_PAGE, REPORT_PAGE, MODEL, ORIGINAL, BASELINE)}
     files |= {f"{RUNTIME.name}/{name}": runtime / name for name in RUNTIME.files}
     try:
-        return ThreadingHTTPServer(("127.0.0.1", port), partial(_Handler, files))
+        return ThreadingHTTPServer(("127.0.0.1", port), partial(RequestHandler, files))
     except (OSError, OverflowError) as error:
         raise CourseError(f"Port {port} cannot be used ({error}).\nLeave --port out, to get a free one.") from error
 
 
 def try_models(folder: Path, port: int) -> None:
-    with trial_server(folder, port) as server, suppress(KeyboardInterrupt):
+    """Serve a run's page and open it in a browser, until Ctrl-C."""
+    with create_server(folder, port) as server, suppress(KeyboardInterrupt):
         address = f"http://127.0.0.1:{server.server_port}/"
         print(f"The page is at {address}\nCtrl-C stops it.", flush=True)
         webbrowser.open(address)

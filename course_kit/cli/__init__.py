@@ -6,6 +6,7 @@ import io
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from course_utils.profiles import PROFILES
 from shrinker.core import CourseError, user_path
@@ -19,6 +20,7 @@ _FACTORY_HELP = "FILE.py:FUNCTION, for a checkpoint file that holds a network of
 _SECONDS = {"s": 1, "sec": 1, "seconds": 1, "m": 60, "min": 60, "minutes": 60, "h": 3600, "hour": 3600, "hours": 3600}
 _MINUTES = {unit: seconds / 60 for unit, seconds in _SECONDS.items()}
 _TIMES = {"x": 1, "×": 1, "times": 1}
+_INTERRUPTED_STATUS = 130  # as shells report Ctrl-C
 
 
 def _quantity(flag: str, units: Mapping[str, float], advice: str) -> Callable[[str], float]:
@@ -27,7 +29,7 @@ def _quantity(flag: str, units: Mapping[str, float], advice: str) -> Callable[[s
 
 
 def _add_inputs(flags: argparse.ArgumentParser, needs_model: bool) -> None:
-    """What `run` and `shrink` share."""
+    """Add the flags that `run` and `shrink` have in common."""
     models = (
         "a checkpoint's name or file, a torchvision name, FILE.py:FUNCTION, hf:OWNER/MODEL or such a model's folder"
     )
@@ -48,17 +50,17 @@ def _add_inputs(flags: argparse.ArgumentParser, needs_model: bool) -> None:
     flags.add_argument("--out", type=user_path, help="the run's folder (default: one under COURSE_HOME/runs)")
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="compression-course", description="A course in neural-network compression.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+def _add_command(commands: Any, name: str, function: str, help: str) -> argparse.ArgumentParser:
+    """Add a command, and return its parser. `function`, as "module:name", gets the flags as keyword arguments."""
+    flags: argparse.ArgumentParser = commands.add_parser(name, help=help)
+    flags.set_defaults(function=function)
+    return flags
 
-    def command(name: str, function: str, help: str) -> argparse.ArgumentParser:
-        """`function`, as "module:name", gets the flags as its arguments."""
-        flags = commands.add_parser(name, help=help)
-        flags.set_defaults(function=function)
-        return flags
 
-    run = command("run", "cli.compressing:run", "train, prune, distil, quantize and export; the same command resumes")
+def _add_model_commands(commands: Any) -> None:
+    run = _add_command(
+        commands, "run", "cli.compressing:run", "train, prune, distil, quantize and export; the same command resumes"
+    )
     _add_inputs(run, needs_model=False)
     run.add_argument(
         "--effort",
@@ -66,10 +68,12 @@ def _parser() -> argparse.ArgumentParser:
         default=1,
         help="multiplies the length of all training (default: 1)",
     )
-    run.add_argument("--flops", help="the budget: a count such as 60e6, or a share (default: 74%%)")
+    run.add_argument("--flops", help="the budget: a count such as 60e6, or a percentage (default: 74%%)")
     run.add_argument("--divisor", type=int, help="keep channels in multiples of this (default: 16, or 8 if need be)")
 
-    shrink = command("shrink", "cli.compressing:shrink", "search for a faster, smaller model that keeps its accuracy")
+    shrink = _add_command(
+        commands, "shrink", "cli.compressing:shrink", "search for a faster, smaller model that keeps its accuracy"
+    )
     _add_inputs(shrink, needs_model=True)
     shrink.add_argument(
         "--max-drop",
@@ -99,46 +103,58 @@ def _parser() -> argparse.ArgumentParser:
         help="the whole budget of time (default: 20)",
     )
 
-    export = command("export", "cli.compressing:export", "write a checkpoint as one ONNX file")
+    export = _add_command(commands, "export", "cli.compressing:export", "write a checkpoint as one ONNX file")
     export.add_argument("name", help="a reference checkpoint (baseline, pruned, compact...) or a checkpoint file")
     export.add_argument("--out", type=user_path, required=True, metavar="FILE.onnx")
     export.add_argument("--data", help="with shapes, names mean the shapes checkpoints (default: COURSE_DATA)")
     export.add_argument("--factory", help=_FACTORY_HELP)
 
-    trial = command(
-        "try", "browser.trying:try_models", "let a run's original and result classify a photo, in a browser"
+    try_ = _add_command(
+        commands, "try", "browser.trying:try_models", "let a run's original and result classify a photo, in a browser"
     )
-    trial.add_argument("folder", type=user_path, help="of `run` or `shrink`")
-    trial.add_argument("--port", type=int, default=0, help="on this machine (default: any that is free)")
+    try_.add_argument("folder", type=user_path, help="of `run` or `shrink`")
+    try_.add_argument("--port", type=int, default=0, help="on this machine (default: any that is free)")
 
-    doctor = command("doctor", "cli.doctor:examine", "check versions, device, data and disk; downloads nothing")
+
+def _add_course_commands(commands: Any) -> None:
+    doctor = _add_command(
+        commands, "doctor", "cli.doctor:examine", "check versions, device, data and disk; downloads nothing"
+    )
     doctor.add_argument("--data", help=_DATA_HELP)
 
-    init = command("init", "cli.lessons:copy_lessons", "copy the lessons and labs into a folder, overwriting nothing")
+    init = _add_command(
+        commands, "init", "cli.lessons:copy_lessons", "copy the lessons and labs into a folder, overwriting nothing"
+    )
     init.add_argument("folder", type=user_path)
     reader = init.add_mutually_exclusive_group()
     reader.add_argument("--student", action="store_true", help="without outputs, so that predictions are not spoiled")
     reader.add_argument("--solved", action="store_true", help="with the labs' solutions filled in")
 
-    prepare = command("prepare", "cli.preparing:prepare", "copy CIFAR-10 and the language model into a folder to share")
+    prepare = _add_command(
+        commands, "prepare", "cli.preparing:prepare", "copy CIFAR-10 and the language model into a folder to share"
+    )
     prepare.add_argument("folder", type=user_path)
     prepare.add_argument("--data", help="cifar10, a copy of it, or shapes (default: COURSE_DATA, else cifar10)")
     prepare.add_argument("--language-model", metavar="NAME", help="on the Hub, a folder, or none (default: SmolLM2)")
     prepare.add_argument("--offline", action="store_true", help="all else too, so that it installs without a network")
 
-    slides = command("slides", "slides:write_slides", "write a lesson as slides, in one file that works offline")
+    slides = _add_command(
+        commands, "slides", "slides:write_slides", "write a lesson as slides, in one file that works offline"
+    )
     slides.add_argument("notebook", type=user_path)
     slides.add_argument("--out", type=user_path, metavar="FILE.html", help="default: NOTEBOOK.slides.html, here")
     slides.add_argument("--no-code", dest="code", action="store_false", help="only the prose and the outputs")
 
-    stamp = command(
-        "stamp", "cli.stamping:stamp", "write the course's git address into every set-up cell and Colab badge"
+    stamp = _add_command(
+        commands, "stamp", "cli.stamping:stamp", "write the course's git address into every set-up cell and Colab badge"
     )
     stamp.add_argument("address", help="such as https://github.com/OWNER/NAME")
     stamp.add_argument("folder", type=user_path, nargs="?", help="of lessons (default: the checkout's)")
     stamp.add_argument("--branch", help="or tag (default: the repository's own)")
 
-    grade = command("grade", "grading:grade", "check handed-in notebooks; this RUNS THEIR CODE, and is no sandbox")
+    grade = _add_command(
+        commands, "grade", "grading:grade", "check handed-in notebooks; this RUNS THEIR CODE, and is no sandbox"
+    )
     grade.add_argument("folder", type=user_path, help="a folder of notebooks, a zip file, or one notebook")
     grade.add_argument(
         "--out",
@@ -154,14 +170,30 @@ def _parser() -> argparse.ArgumentParser:
         help="for each cell, lab target or check of your own; a checked function gets a fifth (default: 300)",
     )
 
-    command(
-        "lab", "cli.lessons:open_lab", "open the lessons, or a FOLDER of them, in JupyterLab; it gets further options"
+    _add_command(
+        commands,
+        "lab",
+        "cli.lessons:open_lab",
+        "open the lessons, or a FOLDER of them, in JupyterLab; it gets further options",
     )
-    command("test", "cli.testing:run_tests", "run the unit tests and every notebook; pytest gets any further options")
+    _add_command(
+        commands,
+        "test",
+        "cli.testing:run_tests",
+        "run the unit tests and every notebook; pytest gets any further options",
+    )
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="compression-course", description="A course in neural-network compression.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    _add_model_commands(commands)
+    _add_course_commands(commands)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status. An expected failure prints its cause and fix, with no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows a log is in cp1252, and a user's names may not be
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -175,7 +207,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"{error}\nCheck that path, its permissions and the free space on its disk.", file=sys.stderr)
     except KeyboardInterrupt:
         print("\nInterrupted. The same command goes on from what was saved.", file=sys.stderr)
-        return 130
+        return _INTERRUPTED_STATUS
     return 1
 
 
@@ -184,8 +216,9 @@ def _run_command(argv: Sequence[str] | None) -> int:
     arguments, passed_on = parser.parse_known_args(argv)
     flags = vars(arguments)
     module, _, function = flags.pop("function").partition(":")
-    if not flags:  # a command with none of its own hands them on
+    if not flags:  # a command with none of its own passes them on
         flags["options"] = passed_on
     elif passed_on:
         parser.error(f"unrecognized arguments: {' '.join(passed_on)}")
-    return int(getattr(importlib.import_module(f"course_kit.{module}"), function)(**flags) or 0)
+    command = getattr(importlib.import_module(f"course_kit.{module}"), function)
+    return int(command(**flags) or 0)

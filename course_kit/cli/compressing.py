@@ -14,32 +14,34 @@ from shrinker.core.targets import checked_targets
 
 _TRY = "To see both models classify a photo, give that folder to the command `try`."
 _GENERATE = "llama.cpp opens model.gguf as it is. The report shows how."
+_MISSED_TARGET_STATUS = 3
 
 
 def run(**flags: Any) -> None:
-    read_settings(profile=flags["profile"], seed=flags["seed"])  # refuses without waiting for PyTorch
+    """Run the course's fixed pipeline, and print its scoreboard."""
+    read_settings(profile=flags["profile"], seed=flags["seed"])  # refuses bad settings before PyTorch loads
     _prepare_to_compute()
-    done = course_utils.compress(**flags)
-    print(f"\n{done.board}\n\nWrote model.onnx, report.json and report.html in {done.folder}\n{_TRY}")
-    if done.notes:
-        print("", *done.notes, sep="\n")
+    result = course_utils.compress(**flags)
+    print(f"\n{result.board}\n\nWrote model.onnx, report.json and report.html in {result.folder}\n{_TRY}")
 
 
 def shrink(**flags: Any) -> int:
+    """Search for a compressed model, and print the result. Return the exit status."""
     read_settings(profile=flags["profile"], seed=flags["seed"])
-    checked_targets(
-        *(flags[name] for name in ("max_drop", "speedup", "latency", "size", "batch", "threads", "minutes"))
-    )
+    targets = [flags[name] for name in ("max_drop", "speedup", "latency", "size", "batch", "threads", "minutes")]
+    checked_targets(*targets)
     _prepare_to_compute()
-    done = course_utils.shrink(**flags)
-    is_text = done.report["score"] == "perplexity"
-    file, then = ("model.gguf", _GENERATE) if is_text else ("model.onnx", _TRY)
-    files = f"{file}, {done.report['checkpoint']}, report.json and report.html"
-    print(f"\n{done}\n\nWrote {files} in {done.folder}\n{then}")
-    return 0 if done.met else 3
+    result = course_utils.shrink(**flags)
+    is_text = result.report["score"] == "perplexity"
+    file = "model.gguf" if is_text else "model.onnx"
+    next_step = _GENERATE if is_text else _TRY
+    files = f"{file}, {result.report['checkpoint']}, report.json and report.html"
+    print(f"\n{result}\n\nWrote {files} in {result.folder}\n{next_step}")
+    return 0 if result.met else _MISSED_TARGET_STATUS
 
 
 def _prepare_to_compute() -> None:
+    """Set up the memory allocator, and warn if this machine has a GPU that PyTorch cannot use."""
     from shrinker.core.devices import unused_gpu
 
     keep_freed_memory()
@@ -48,6 +50,7 @@ def _prepare_to_compute() -> None:
 
 
 def export(name: str, out: Path, data: str | None, factory: str | None) -> None:
+    """Write a checkpoint as an ONNX file. An existing file is accepted only if it has the same content."""
     # The data only says which checkpoints the names mean. A file says for itself what it was trained on.
     means_shapes = data_source(data) == SHAPES and not user_path(name).is_file()
     stored = course_utils.load_checkpoint(name, SHAPES if means_shapes else None, factory=factory)

@@ -12,10 +12,11 @@ from shrinker.core.environment import hardware, installed_version, pip_command, 
 from shrinker.core.errors import resource_failures_explained
 
 _REINSTALL = "Install the course again: in a checkout, rename or delete .venv and run `python start.py`."
-_NEEDED_BYTES = 2**29
+_NEEDED_BYTES = 512 * 2**20
 
 
 def examine(data: str | None) -> None:
+    """Run every check and print its result. Raise at the end if any failed."""
     checks: dict[str, Callable[[], str]] = {
         "versions": _versions,
         "Model Optimizer": _model_optimizer,
@@ -43,7 +44,8 @@ def _versions() -> str:
     problems = []
     for requirement in requirements():
         version = installed_version(requirement.name)
-        if not requirement.marker and not (version and requirement.specifier.contains(version, prereleases=True)):
+        is_satisfied = version and requirement.specifier.contains(version, prereleases=True)
+        if not requirement.marker and not is_satisfied:
             problems.append(f"{requirement.name} is {version or 'missing'}. Run: {pip_command(requirement.name)}")
     if problems:
         raise CourseError("\n".join(problems))

@@ -21,10 +21,14 @@ _MODEL_FILES = ("*.json", "*.safetensors", "*.txt", "*.model", "LICENSE*", "READ
 
 @resource_failures_explained()
 def prepare(folder: Path, data: str | None, language_model: str | None, offline: bool) -> None:
-    """Each copy is opened once it is written. One that is there already, and sound, is kept."""
+    """Copy the data and the language model into `folder`, and print how to use it.
+
+    Every copy is opened once it is written. One that is there already, and undamaged, is kept.
+    """
     if offline and not IN_CHECKOUT:
         raise CourseError("--offline builds the course's wheel, which takes its source.\nRun it in a checkout.")
-    folder, data = writable_folder(folder.absolute()), data_source(data)
+    folder = writable_folder(folder.absolute())
+    data = data_source(data)
     settings = {"COURSE_DATA": SHAPES if data == SHAPES else _cifar10(folder / CIFAR10, data)}
     if language_model != "none":
         settings["COURSE_LANGUAGE_MODEL"] = _language_model(folder, language_model or SMOLLM2)
@@ -37,6 +41,7 @@ def prepare(folder: Path, data: str | None, language_model: str | None, offline:
 
 
 def _cifar10(target: Path, source: str) -> str:
+    """Copy CIFAR-10 to `target` unless it is there, and return that path."""
     if not _opens(read_cifar10, target):
         data = read_cifar10(Path(verified_source(CIFAR10 if source == AUTO else source)))
         store(data, target, _write_keeping_old)
@@ -45,11 +50,12 @@ def _cifar10(target: Path, source: str) -> str:
 
 
 def _language_model(folder: Path, name: str) -> str:
+    """Copy a model from a folder or the Hub into `folder`, and return the copy's path."""
     source = user_path(name)
     target = folder / source.absolute().name
-    is_sound = target.is_dir() and _opens(load_language_model, target)
+    is_intact = target.is_dir() and _opens(load_language_model, target)
     if not source.is_dir():
-        if is_sound:
+        if is_intact:
             return str(target)
         source = hub_folder(name.removeprefix("hf:"), _MODEL_FILES)
     load_language_model(source)
@@ -59,7 +65,7 @@ def _language_model(folder: Path, name: str) -> str:
         for file in files
         if (target / file.name).exists() and not filecmp.cmp(file, target / file.name, shallow=False)
     }
-    if "config.json" in differing or (is_sound and differing):
+    if "config.json" in differing or (is_intact and differing):
         raise CourseError(f"{target} holds another model than {name}.\nRename it or move it, and repeat the command.")
     # The weights go last, so that a copy which has them is whole.
     for file in sorted(files, key=lambda file: file.suffix == ".safetensors"):
@@ -69,6 +75,7 @@ def _language_model(folder: Path, name: str) -> str:
 
 
 def _opens(read: Callable[[Path], object], path: Path) -> bool:
+    """Return whether `read` accepts the path."""
     try:
         read(path)
     except CourseError as error:

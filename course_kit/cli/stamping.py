@@ -21,7 +21,9 @@ def stamp(address: str, folder: Path | None, branch: str | None) -> None:
     folder = folder or NOTEBOOKS
     notebooks = {path: read_notebook(path) for path in notebooks_in(folder)}
     lessons = {
-        path: each for path, each in notebooks.items() if any(_SETTING.search(c["source"]) for c in each["cells"])
+        path: notebook
+        for path, notebook in notebooks.items()
+        if any(_SETTING.search(cell["source"]) for cell in notebook["cells"])
     }
     if not lessons:
         raise CourseError(f"{folder} holds no lesson.\nName the folder that has the notebooks.")

@@ -40,16 +40,12 @@ def write_slides(notebook: Path, out: Path | None, code: bool) -> None:
     sections = outline(read_notebook(notebook), notebook, code)
     if not sections:
         raise CourseError(f"{notebook.name} has nothing to show.\nAdd some text, or run it and save its outputs.")
-    template, style, script = (
-        resources.files(__name__).joinpath(name).read_text("utf-8")
-        for name in ("page.html.j2", "slides.css", "paginate.js")
-    )
-    page = Template(template, autoescape=True).render(
+    page = Template(_resource("page.html.j2"), autoescape=True).render(
         name=notebook.stem,
         sections=sections,
-        libraries=_addresses(REVEAL) | _addresses(MATHJAX),
-        style=HtmlFormatter().get_style_defs("pre") + style,
-        script=script,
+        libraries=_data_urls(REVEAL) | _data_urls(MATHJAX),
+        style=HtmlFormatter().get_style_defs("pre") + _resource("slides.css"),
+        script=_resource("paginate.js"),
     )
     write_atomically(out, _with_checksum(page.encode(errors="replace")))
     if any(block.needs_network for section in sections for block in section.blocks):
@@ -58,21 +54,27 @@ def write_slides(notebook: Path, out: Path | None, code: bool) -> None:
         print(f"Wrote {out}. It needs no other file and no network.")
 
 
+def _resource(name: str) -> str:
+    return resources.files(__name__).joinpath(name).read_text("utf-8")
+
+
 def _with_checksum(page: bytes) -> bytes:
     return page + _CHECKSUM_START + hashlib.sha256(page).hexdigest().encode() + b" -->\n"
 
 
 def _is_unchanged(file: Path) -> bool:
+    """Return whether the file ends with the checksum of its own content."""
     if not file.is_file():
         return False
     content = file.read_bytes()
     return content == _with_checksum(content.rpartition(_CHECKSUM_START)[0])
 
 
-def _addresses(library: Library) -> dict[str, str]:
+def _data_urls(library: Library) -> dict[str, str]:
+    """Return the library's files as data URLs, by their paths."""
     folder = fetched(library)
-    return {file: _as_address(folder / file) for file in library.files}
+    return {file: _data_url(folder / file) for file in library.files}
 
 
-def _as_address(file: Path) -> str:
+def _data_url(file: Path) -> str:
     return f"data:{_TYPES[file.suffix]};charset=utf-8;base64,{base64.b64encode(file.read_bytes()).decode()}"

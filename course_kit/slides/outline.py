@@ -14,6 +14,7 @@ from course_kit.slides.rendering import code_element, output_elements, prose_ele
 
 Cell = dict[str, Any]
 _HEADING_LEVELS = {"h1": 1, "h2": 2, "h3": 3}
+_EXERCISE_LEVEL = 3  # of an exercise's heading
 _ROUTINE_LINE = re.compile(r"^(%matplotlib|%load_ext|%autoreload|[%!]pip|plots\.diagram)\b.*", re.MULTILINE)
 
 
@@ -27,6 +28,7 @@ class Block:
 
     @property
     def needs_network(self) -> bool:
+        """Whether it shows an image or runs a script from the web."""
         return bool(self.element.select('[src^="http"], [src^="//"]'))
 
 
@@ -39,10 +41,12 @@ class Section:
 
     @property
     def title(self) -> str:
+        """The innermost heading."""
         return self.headings[max(self.headings)]
 
     @property
     def parent_title(self) -> str:
+        """The heading above the title, or an empty string."""
         levels = sorted(level for level in self.headings if level > 0)
         return self.headings[levels[-2]] if len(levels) > 1 else ""
 
@@ -53,7 +57,8 @@ def outline(notebook: dict[str, Any], path: Path, code: bool) -> list[Section]:
     cells = list(_without_set_up(notebook["cells"])) if is_lesson else notebook["cells"]
     cells = [cell for cell in cells if _slide_type(cell) != "skip"]
     sections = [Section({0: escape(path.stem)})]
-    step, after_exercise = 0, False
+    step = 0
+    after_exercise = False
     for cell in cells:
         slide_type = _slide_type(cell)
         if slide_type != "-":
@@ -63,14 +68,10 @@ def outline(notebook: dict[str, Any], path: Path, code: bool) -> list[Section]:
             sections[-1].blocks += [Block("notes", block.element, step) for block in blocks]
             continue
         headings = sections[-1].headings
-        if (
-            after_exercise
-            and blocks
-            and 3 in headings
-            and "details" not in blocks[0].element.get_attribute_list("class")
-        ):
+        starts_with_text = blocks and "details" not in blocks[0].element.get_attribute_list("class")
+        if after_exercise and starts_with_text and _EXERCISE_LEVEL in headings:
             # The text goes on with the section that the exercise interrupted.
-            sections.append(Section({level: text for level, text in headings.items() if level < 3}))
+            sections.append(Section({level: text for level, text in headings.items() if level < _EXERCISE_LEVEL}))
         elif _starts_slide(cell, is_lesson) and sections[-1].blocks:
             sections.append(Section(headings))
         after_exercise = "exercise" in _tags(cell)
@@ -94,7 +95,7 @@ def _slide_type(cell: Cell) -> str:
 
 
 def _starts_slide(cell: Cell, is_lesson: bool) -> bool:
-    """Tell whether the author asked for a new slide. In the lessons, every text cell has a type that nobody chose."""
+    """Return whether the author asked for a new slide. In the lessons, all text cells have a default type."""
     if is_lesson and cell.get("cell_type") == "markdown":
         return _slide_type(cell) == "slide" and not re.search(r"^#{1,2} ", cell["source"], re.MULTILINE)
     return _slide_type(cell) in ("slide", "subslide")
@@ -115,6 +116,7 @@ def _without_set_up(cells: list[Cell]) -> Iterator[Cell]:
 
 
 def _blocks_of(cell: Cell, folder: Path, code: bool, step: int) -> list[Block]:
+    """Return the blocks that show one cell."""
     if cell.get("cell_type") == "markdown":
         elements = prose_elements(cell["source"], folder, cell.get("attachments", {}))
         return [Block("prose", element, step) for element in elements]
@@ -129,7 +131,7 @@ def _blocks_of(cell: Cell, folder: Path, code: bool, step: int) -> list[Block]:
 
 
 def _is_worth_showing(source: str) -> bool:
-    """Tell whether the code does more than import, set up Jupyter or fetch one of the course's drawings."""
+    """Return whether the code does more than import, set up Jupyter or fetch one of the course's drawings."""
     try:
         statements = ast.parse(_ROUTINE_LINE.sub("", source)).body
     except (SyntaxError, ValueError):
@@ -138,6 +140,7 @@ def _is_worth_showing(source: str) -> bool:
 
 
 def _mark_explanations(blocks: list[Block]) -> None:
+    """Give the role `explanation` to the text that follows each result, so that the two can appear together."""
     shown = [block for block in blocks if block.role != "notes"]
     for index, result in enumerate(shown):
         if result.role == "result":

@@ -44,8 +44,9 @@ def prose_elements(markdown: str, folder: Path, attachments: dict[str, Any]) -> 
             if text:
                 elements.append(node.wrap(page.new_tag("p")))
         elif node.name in ("ul", "ol"):
-            first = str(node.get("start", "1"))
-            for number, item in enumerate(node.find_all("li", recursive=False), int(first) if first.isdigit() else 1):
+            start = str(node.get("start", "1"))
+            first_number = int(start) if start.isdigit() else 1
+            for number, item in enumerate(node.find_all("li", recursive=False), first_number):
                 elements.append(item.wrap(page.new_tag(node.name, start=str(number))))
         else:
             elements.append(node)
@@ -62,7 +63,7 @@ def _embed_images(page: Tag, folder: Path) -> None:
 
 
 def code_element(source: str) -> Tag:
-    """Return the code, in colours."""
+    """Return the code, with syntax highlighting."""
     return _parsed(f"<pre>{highlight(source, PythonLexer(), HtmlFormatter(nowrap=True))}</pre>")
 
 
@@ -73,6 +74,7 @@ def output_elements(outputs: list[dict[str, Any]], folder: Path) -> list[Tag]:
 
 
 def _with_streams_joined(outputs: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return the outputs, with consecutive pieces of printed text merged into one."""
     joined: list[dict[str, Any]] = []
     for output in outputs:
         if "text" in output and joined and "text" in joined[-1]:
@@ -83,6 +85,7 @@ def _with_streams_joined(outputs: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _output_html(output: dict[str, Any], folder: Path) -> str:
+    """Return the richest form of an output as HTML."""
     if "ename" in output:
         return _printed(f"{output['ename']}: {output.get('evalue', '')}")
     data = output.get("data", {"text/plain": output.get("text", "")})
@@ -102,6 +105,7 @@ def _output_html(output: dict[str, Any], folder: Path) -> str:
 
 
 def _printed(text: str) -> str:
+    """Return printed text as HTML, without colour codes and status lines."""
     # A progress bar writes over its line, and only the last state counts.
     lines = [line.rstrip("\r").rpartition("\r")[2] for line in strip_ansi(text).split("\n")]
     shown = "\n".join(line for line in lines if not _STATUS_LINE.fullmatch(line))
@@ -126,7 +130,9 @@ def _parsed(html: str) -> BeautifulSoup:
         answer = page.new_tag("div", attrs={"class": "answer"})
         answer.extend([child for child in details.contents if child is not question])
         details.append(answer)
-        details.name, details.attrs = "div", {"class": "details"}
+        details.name = "div"
+        details.attrs = {"class": "details"}
         if isinstance(question, Tag):
-            question.name, question.attrs = "p", {"class": "question"}
+            question.name = "p"
+            question.attrs = {"class": "question"}
     return page

@@ -21,8 +21,9 @@ def chromium():
 def page(chromium, monkeypatch):
     """At a phone's width. It may ask nothing of another machine, and no script may fail."""
     monkeypatch.setenv("COURSE_PREPARED", PREPARED)
-    assert all(libraries.fetched(each) for each in libraries.LIBRARIES)
-    page, faults = chromium.new_page(viewport={"width": 360, "height": 740}), []
+    assert all(libraries.fetched(library) for library in libraries.LIBRARIES)
+    page = chromium.new_page(viewport={"width": 360, "height": 740})
+    faults = []
     page.route(
         lambda url: not url.startswith(("http://127.0.0.1:", "file:")),
         lambda route: faults.append(route.request.url) or route.abort(),

@@ -19,7 +19,7 @@ def published(tmp_path, monkeypatch, serving):
     (file := tmp_path / "cdn" / "tool@1.0" / "dist" / "tool.js").parent.mkdir(parents=True)
     file.write_bytes(SCRIPT)
     monkeypatch.setattr(libraries.shutil, "which", lambda _: None)
-    monkeypatch.setattr(libraries, "SOURCES", {"npm": libraries._with_npm, "CDN": libraries._from_cdn})
+    monkeypatch.setattr(libraries, "SOURCES", {"npm": libraries.npm_downloader, "CDN": libraries.cdn_downloader})
     with serving(HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path))) as address:
         monkeypatch.setattr(libraries, "CDN", f"{address}cdn")
         yield file
@@ -36,7 +36,14 @@ def test_a_changed_script_is_never_kept(published, tmp_path):
     published.write_bytes(b"answer = 43")
     with pytest.raises(CourseError, match=r"(?s)npm: it is not installed.*CDN: .*damaged.*prepare --offline"):
         libraries.fetched(LIBRARY)
-    assert not (tmp_path / "home").exists()
+    assert [path for path in (tmp_path / "home").rglob("*") if path.is_file()] == []
+
+
+def test_a_missing_script_gets_a_cause_and_a_fix(published):
+    published.unlink()
+    with pytest.raises(CourseError, match="CDN: a file did not arrive") as raised:
+        libraries.fetched(LIBRARY)
+    assert len(str(raised.value).splitlines()) == 2
 
 
 def test_npm_is_used_where_it_is_installed(published, monkeypatch):

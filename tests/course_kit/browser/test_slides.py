@@ -173,7 +173,8 @@ def test_slide_types_that_were_set_by_hand_are_respected(page, tmp_path):
 
 
 def test_an_image_beside_the_notebook_goes_into_the_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(slides, "_addresses", lambda _: {})
+    for name in ("REVEAL", "MATHJAX"):
+        monkeypatch.setattr(slides, name, slides.Library("empty", "0", {}))
     Image.new("RGB", (8, 8)).save(tmp_path / "my logo.png")
     cell = new_markdown_cell('![Logo](my%20logo.png) and <img src="my logo.png">')
     nbformat.write(new_notebook(cells=[cell]), tmp_path / "mine.ipynb")
@@ -182,7 +183,8 @@ def test_an_image_beside_the_notebook_goes_into_the_file(tmp_path, monkeypatch):
 
 
 def test_only_unchanged_slides_are_replaced(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(slides, "_addresses", lambda _: {})
+    for name in ("REVEAL", "MATHJAX"):
+        monkeypatch.setattr(slides, name, slides.Library("empty", "0", {}))
     monkeypatch.chdir(tmp_path)
     out = tmp_path / "mine.slides.html"
     for text in ("Old words.", "New words."):

@@ -34,7 +34,7 @@ def write_page(folder, framing=CENTRAL_SQUARE):
 @pytest.fixture
 def opened(folder, page, serving):
     write_page(folder)
-    with serving(trying.trial_server(folder, 0)) as address:
+    with serving(trying.create_server(folder, 0)) as address:
         page.goto(address)
         page.get_by_text("Ready for a photo").wait_for()
         yield page
@@ -91,7 +91,7 @@ def test_each_failed_download_is_named_and_can_be_tried_again(folder, page, serv
     }
     for address, failure in failures.items():
         page.route(address, failure, times=1)
-    with serving(trying.trial_server(folder, 0)) as address:
+    with serving(trying.create_server(folder, 0)) as address:
         page.goto(address)
         for name in ("the runtime", "the runtime", "model.onnx"):
             page.get_by_role("button", name="Try again").wait_for()
@@ -102,7 +102,7 @@ def test_each_failed_download_is_named_and_can_be_tried_again(folder, page, serv
 
 
 def test_the_page_shows_how_much_has_been_downloaded(folder, page, serving, monkeypatch):
-    seen, answer = threading.Event(), trying._Handler.do_GET
+    seen, answer = threading.Event(), trying.RequestHandler.do_GET
 
     def answer_with_a_pause(handler):
         if handler.path.endswith(".wasm"):
@@ -112,9 +112,9 @@ def test_the_page_shows_how_much_has_been_downloaded(folder, page, serving, monk
             )
         answer(handler)
 
-    monkeypatch.setattr(trying._Handler, "do_GET", answer_with_a_pause)
+    monkeypatch.setattr(trying.RequestHandler, "do_GET", answer_with_a_pause)
     write_page(folder)
-    with serving(trying.trial_server(folder, 0)) as address:
+    with serving(trying.create_server(folder, 0)) as address:
         page.goto(address)
         page.get_by_text(re.compile(r"Downloading the runtime: 2\.0 MB of \d+\.\d MB")).wait_for()
         assert (
@@ -142,7 +142,7 @@ def test_opened_from_the_disk_it_names_the_command(opened, folder):
 def test_nothing_else_is_served_and_to_nobody_else(folder, serving, monkeypatch, path, host):
     monkeypatch.setattr(trying, "fetched", lambda _: folder)
     write_page(folder)
-    with serving(trying.trial_server(folder, 0)) as address:
+    with serving(trying.create_server(folder, 0)) as address:
         assert urllib.request.urlopen(f"{address}model.onnx").read() == (folder / "model.onnx").read_bytes()
         with pytest.raises(urllib.error.HTTPError, match="404"):
             urllib.request.urlopen(urllib.request.Request(address + path, headers={"Host": host}))

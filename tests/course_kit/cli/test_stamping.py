@@ -13,7 +13,7 @@ def lessons(tmp_path):
 
 def texts(folder):
     cells = {path.relative_to(folder).as_posix(): nbformat.read(path, 4).cells for path in notebooks_in(folder)}
-    return {name: "\n".join(cell.source for cell in each) for name, each in cells.items()}
+    return {name: "\n".join(cell.source for cell in cells[name]) for name in cells}
 
 
 def test_a_students_copy_has_every_cell_and_no_output(lessons):
