@@ -35,7 +35,7 @@ def run_study(description: str | None, default_out: Path, study: Callable[[str, 
 
 
 def run_list(name: str) -> None:
-    """The command line of a study that lists independent `RUNS`, and measures one with `run(data, settings)`."""
+    """Run the command line of a study that lists independent `RUNS`, and measures one with `run(data, settings)`."""
     study = importlib.import_module(f"studies.{name}")  # under its real name, by which workers can find it too
     with image_options(list_parser(study.__doc__, name)) as options, workers(options.jobs, options.dask):
         dataset = {"dataset": study_data(options.data).name}
@@ -44,10 +44,12 @@ def run_list(name: str) -> None:
 
 
 def study_parser(description: str | None, name: str) -> argparse.ArgumentParser:
+    """Return a parser with --out, whose default is the study's shipped file."""
     return _parser(description, RESULTS_FOLDER / f"{name}.jsonl")
 
 
 def list_parser(description: str | None, name: str) -> argparse.ArgumentParser:
+    """Return `study_parser` with the options that select runs and run them in parallel."""
     parser = study_parser(description, name)
     parser.add_argument("--only", nargs="+", default=[], metavar="NAME=VALUE", help="just these runs, as in seed=0")
     spread = parser.add_mutually_exclusive_group()
@@ -64,6 +66,7 @@ def _parser(description: str | None, default_out: Path) -> argparse.ArgumentPars
 
 @contextmanager
 def image_options(parser: argparse.ArgumentParser) -> Iterator[argparse.Namespace]:
+    """Add --data, and yield the parsed options. Errors inside the block are those of `plain_errors`."""
     parser.add_argument("--data", help="cifar10 or the path of a copy (default: COURSE_DATA, else cifar10)")
     options = parser.parse_args()
     source = data_source(options.data)
@@ -74,6 +77,7 @@ def image_options(parser: argparse.ArgumentParser) -> Iterator[argparse.Namespac
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
+    """Turn a `CourseError` into an exit with its message and no traceback."""
     try:
         yield
     except CourseError as error:
@@ -82,6 +86,7 @@ def plain_errors() -> Iterator[None]:
 
 @contextmanager
 def workers(jobs: int, dask_address: str | None) -> Iterator[None]:
+    """Make joblib use `jobs` local processes, or a Dask cluster, inside the block."""
     if dask_address is None:
         if jobs < 1:
             raise CourseError(f"A study cannot use {jobs} jobs.\nAsk for at least one.")
@@ -108,7 +113,7 @@ def workers(jobs: int, dask_address: str | None) -> Iterator[None]:
 
 
 def matching(runs: list[Row], conditions: list[str]) -> list[Row]:
-    """The runs whose settings meet every NAME=VALUE."""
+    """Return the runs whose settings meet every NAME=VALUE."""
     chosen = [run for run in runs if set(conditions) <= {f"{name}={value}" for name, value in run.items()}]
     if not chosen:
         example = " ".join(f"{name}={value}" for name, value in runs[0].items())
@@ -118,17 +123,18 @@ def matching(runs: list[Row], conditions: list[str]) -> list[Row]:
 
 @cache
 def study_data(source: str) -> ImageData:
-    """Loaded once in each process, with the lessons' sample of validation images."""
+    """Return the data, with the lessons' sample of validation images. It is loaded once in each process."""
     return load_data(source, images=(None, PROFILES["quick"].scan_images, None))
 
 
 def require_cpu() -> None:
+    """Raise unless the default device is the CPU."""
     if default_device().type != "cpu":
         raise CourseError("This benchmark compares loops on the CPU.\nSet COURSE_DEVICE=cpu.")
 
 
 def work_folder() -> Path:
-    """Holds the resume states and the run folders."""
+    """Return the folder for the resume states and the run folders."""
     return home_folder() / "studies"
 
 
@@ -141,6 +147,7 @@ def resume_file(*name_parts: object) -> Path:
 
 
 def provenance() -> Row:
+    """Return the commit, the date, the hardware and the versions, which every row records."""
     head = subprocess.run(["git", "rev-parse", "--short=12", "HEAD"], cwd=BUNDLED, capture_output=True, text=True)
     today = datetime.now(UTC).date().isoformat()
     machine = {"hardware": hardware(), "threads": torch.get_num_threads(), "versions": versions()}
@@ -157,8 +164,10 @@ def fill_in(path: Path, runs: Iterable[Row], measure: Callable[[Row], Row]) -> N
 
 
 def append_result(path: Path, row: dict[str, Any]) -> None:
-    rows = [*(load_results(path) if path.exists() else []), {"format": FORMAT, **row}]
-    write_atomically(path, "".join(f"{json.dumps(each)}\n" for each in rows).encode())
+    """Add a row to a results file, atomically."""
+    rows = load_results(path) if path.exists() else []
+    lines = [json.dumps(entry) + "\n" for entry in (*rows, {"format": FORMAT, **row})]
+    write_atomically(path, "".join(lines).encode())
 
 
 def _row(measure: Callable[[Row], Row], settings: Row) -> Row:

@@ -57,6 +57,7 @@ def study(source: str, out: Path) -> None:
 
 
 def chart(rows: list[Row]) -> bytes:
+    """Return the README's chart as a PNG file."""
     copied = ("test_accuracy", "parameters", "nonzero_weights", "flops", "bytes")
     scores = tuple(
         Score(

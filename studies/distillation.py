@@ -31,7 +31,9 @@ RUNS = [
 def run(source: str, settings: Row) -> Row:
     data = study_data(source)
     teacher = load_checkpoint("baseline", data.name)
-    name, arm, seed = settings["student"], settings["arm"], settings["seed"]
+    name = settings["student"]
+    arm = settings["arm"]
+    seed = settings["seed"]
     student = plain_cnn(seed=seed) if name == "plain" else load_checkpoint("subnet", data.name).model
     # A backward pass costs about two forward passes, and the teacher needs none.
     alone = 3 * measure.count_flops(student)
@@ -39,10 +41,12 @@ def run(source: str, settings: Row) -> Row:
     epochs = settings["epochs"] * (taught / alone if arm == "labels_longer" else 1)
     recipe = Recipe(epochs=epochs, learning_rate=LEARNING_RATES[name], shift=2, check_every=epochs)
     if arm.startswith("labels"):
-        result, flops_per_image = train(student, data, recipe, seed=seed), alone
+        result = train(student, data, recipe, seed=seed)
+        flops_per_image = alone
     else:
         features = ("layer1", "layer2", "layer3") if arm == "features" else ()
-        result, flops_per_image = distill(student, teacher, data, recipe, features=features, seed=seed), taught
+        result = distill(student, teacher, data, recipe, features=features, seed=seed)
+        flops_per_image = taught
     return {
         "test_accuracy": measure.accuracy(result.model, data.test),
         "validation_accuracy": result.best.validation_accuracy,

@@ -20,7 +20,8 @@ RUNS = [{"epochs": 0.5, "arm": arm, "seed": seed} for seed in SEEDS for arm in (
 
 
 def run(source: str, settings: Row) -> Row:
-    data, seed = study_data(source), settings["seed"]
+    data = study_data(source)
+    seed = settings["seed"]
     baseline = load_checkpoint("baseline", data.name).model
     formats = dict.fromkeys(fp4.layers(baseline), "nvfp4") | {"conv1": "int8", "linear": "int8"}
     start = fp4.quantize(baseline, formats, calibration=next(data.train.batches(256))[0])
@@ -34,8 +35,10 @@ def run(source: str, settings: Row) -> Row:
         batches = fastnas.calibration_batches((data.train.images[chosen] / 255).split(32), recipe)
         model = fastnas.recalibrate(start, batches)
     packed = fp4.pack(model)
-    logits, original = (measure.predict(each, data.test) for each in (packed, baseline))
-    correct, float_correct = (int((each.argmax(1) == data.test.labels).sum()) for each in (logits, original))
+    logits = measure.predict(packed, data.test)
+    original = measure.predict(baseline, data.test)
+    correct = int((logits.argmax(1) == data.test.labels).sum())
+    float_correct = int((original.argmax(1) == data.test.labels).sum())
     return {
         "test_accuracy": 100 * correct / len(data.test),
         "float_accuracy": 100 * float_correct / len(data.test),

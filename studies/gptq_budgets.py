@@ -33,10 +33,10 @@ from shrinker.core.devices import device_of
 from shrinker.core.hooks import watching
 from shrinker.loading.language.model import LanguageModel
 from shrinker.loading.language.text import TextData, split_text
-from shrinker.passes.rounding.calibration import READERS
+from shrinker.passes.rounding.awq import AWQ_MAPPINGS
 from studies.common import Row
-from studies.language_rounding import PYTHON, WIKITEXT, lesson, spaced
-from studies.text import original, run_text_list
+from studies.language_rounding import PYTHON, WIKITEXT, lesson
+from studies.text import evenly_spaced, original, run_text_list
 
 SOURCE_CODE = "Python source code"
 WINDOW = 256
@@ -88,7 +88,7 @@ def run_block(network: Any, block: Any, hidden: Tensor) -> Tensor:
 
 def input_hessians(network: Any, block: Any, batches: list[Tensor]) -> dict[str, Tensor]:
     """Return the mean of x xᵀ for each input in a block, under the name of the first layer that reads it."""
-    layers = {names[0]: block.get_submodule(names[0]) for names in READERS.values()}
+    layers = {names[0]: block.get_submodule(names[0]) for names in AWQ_MAPPINGS.values()}
     hessians = {name: torch.zeros(layer.in_features, layer.in_features) for name, layer in layers.items()}
     windows = sum(len(batch) for batch in batches)
     with watching(layers, lambda inputs, _: lesson().hessian_of(inputs).cpu()) as seen:
@@ -113,7 +113,7 @@ def quantize(model: LanguageModel, arm: str, calibration: Tensor, validation: Te
     for block in network.model.layers:
         hessians = input_hessians(network, block, batches)
         held_out_hessians = input_hessians(network, block, held_out)
-        for names in READERS.values():
+        for names in AWQ_MAPPINGS.values():
             parts = [block.get_submodule(name).weight for name in names]
             weight = torch.cat(parts).cpu()
             hessian = hessians[names[0]]
@@ -152,7 +152,7 @@ def draw_windows(texts: list[TextData], tokens: int, seed: int) -> tuple[Tensor,
         pool = torch.cat([text.train.tokens, text.calibration.tokens])
         assert len(pool) >= count, f"{text.name} has {len(pool)} windows, and the run needs {count}"
         calibration.append(pool[torch.randperm(len(pool), generator=generator)[:count]])
-        validation.append(spaced(text.validation, VALIDATION_WINDOWS // len(texts)).tokens)
+        validation.append(evenly_spaced(text.validation, VALIDATION_WINDOWS // len(texts)).tokens)
     return torch.cat(calibration), torch.cat(validation)
 
 
@@ -168,7 +168,9 @@ def _evaluators(folder: Path) -> dict[str, language.Evaluator]:
     model, tokenizer, _ = original(folder)
     splits = {name: text.test for name, text in _texts(folder).items()}
     splits[SOURCE_CODE] = split_text(tokenizer, SOURCE_CODE, inspect.getsource(argparse), WINDOW).train
-    return {name: language.Evaluator(model, tokenizer, spaced(split, TEST_WINDOWS)) for name, split in splits.items()}
+    return {
+        name: language.Evaluator(model, tokenizer, evenly_spaced(split, TEST_WINDOWS)) for name, split in splits.items()
+    }
 
 
 def run(folder: Path, settings: Row) -> Row:

@@ -9,7 +9,7 @@ course  distillation from `baseline`, with Muon
 
 BatchNorm is recalibrated in every arm. The seed changes only the recovery.
 
-A recovery is one epoch; the course's steps are dearer by the teacher's forward pass. Each method is represented by one
+A recovery is one epoch; the course's steps also pay for the teacher's forward pass. Each method is represented by one
 shrunken network. Like FastNAS, Torch-Pruning leaves the stages' widths alone, which the padding shortcuts fix.
 """
 
@@ -35,6 +35,7 @@ RUNS = [
 
 @cache
 def halved(source: str, method: str) -> nn.Module:
+    """Return `baseline` at half its FLOPs, before any recovery."""
     if method != "torch_pruning":
         return low_rank.shrunk(source, method, "50%")
     data = study_data(source)
@@ -45,14 +46,16 @@ def halved(source: str, method: str) -> nn.Module:
 
 
 def run(source: str, settings: Row) -> Row:
-    data, start = study_data(source), halved(source, settings["method"])
-    epochs, seed = settings["epochs"], settings["seed"]
+    data = study_data(source)
+    start = halved(source, settings["method"])
+    epochs = settings["epochs"]
+    seed = settings["seed"]
     if settings["recovery"] == "plain":
         result = train(start, data, Recipe(epochs=epochs, learning_rate=0.02, shift=2), seed=seed)
     else:
         recipe = Recipe(epochs=epochs, learning_rate=0.02, muon_rate=0.008, shift=2, check_every=epochs)
         result = distillation.distill(start, load_checkpoint("baseline", data.name), data, recipe, seed=seed)
-    return low_rank.figures(start, result, data)
+    return low_rank.measurements(start, result, data)
 
 
 if __name__ == "__main__":

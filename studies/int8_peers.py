@@ -19,11 +19,13 @@ from studies.common import Row, fill_in, run_study
 from studies.peers import import_peer
 from studies.peers.int8 import OpenVinoModel, through_nncf, through_quantize_static
 
-BATCH, ROUNDS, REPEATS = 64, 5, 25
+BATCH = 64
+ROUNDS = 5
+REPEATS = 25
 
 
 def contenders(data: ImageData) -> dict[tuple[str, str], nn.Module]:
-    """By file and runtime."""
+    """Return the models to compare, by the name of the file and of the runtime."""
     dense, compact = (onnx_bytes(load_checkpoint(name, data.name).model) for name in ("baseline", "compact"))
     calibration = [images for images, _ in data.train.head(1600).batches(32)]
     files = {"baseline": dense, "quantize_static": through_quantize_static(dense, calibration), "compact": compact}

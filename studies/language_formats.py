@@ -29,7 +29,8 @@ RUNS: list[Row] = [
 
 
 def run(folder: Path, settings: Row) -> Row:
-    started, arm = time.perf_counter(), settings["arm"]
+    started = time.perf_counter()
+    arm = settings["arm"]
     model, _, text = original(folder)
     if arm == "original":
         file = Path(hf_hub_download(settings["model"], "model.safetensors"))
@@ -42,7 +43,8 @@ def run(folder: Path, settings: Row) -> Row:
             formats = {embedding: "int8"} | dict.fromkeys(linear, arm.lower())
         student = fp4.quantize(model, formats)
         if "steps" in settings:
-            recipe, seed = recipe_of(text, settings["steps"], 1e-4), settings["seed"]
+            recipe = recipe_of(text, settings["steps"], 1e-4)
+            seed = settings["seed"]
             student = distillation.distill(student, model, text, recipe, temperature=1, label_weight=0, seed=seed).model
         file = work_folder() / f"SmolLM2 {arm} {settings['seed']}.safetensors"
         language.save_packed(fp4.pack(student), file)

@@ -14,7 +14,7 @@ import torch
 
 from course_utils.language.model import SMOLLM2
 from shrinker.loading.language.model import import_transformers
-from shrinker.loading.language.text import _python_reference
+from shrinker.loading.language.text import python_reference
 from studies.common import Row, fill_in, plain_errors, study_parser, work_folder
 from studies.shrinking.commands import run_command
 
@@ -23,7 +23,10 @@ RUNS = [{"blocks": 15, "minutes": 10, "size": "700MB", "seed": 0}]
 
 
 def save_random_model(folder: Path, blocks: int) -> int:
-    """Returns its parameters. One tensor is made at a time, since a child would inherit this process's peak."""
+    """Write the model, and return its number of parameters.
+
+    One tensor is made at a time, since a child process would inherit this one's peak memory.
+    """
     from safetensors.torch import save_file
 
     transformers = import_transformers()
@@ -32,12 +35,12 @@ def save_random_model(folder: Path, blocks: int) -> int:
         vocab_size=len(tokenizer), num_hidden_layers=blocks, tie_word_embeddings=True, dtype="bfloat16", **SHAPE
     )
     config.architectures = ["LlamaForCausalLM"]
-    for each in (config, tokenizer):
-        each.save_pretrained(folder)
+    config.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     with torch.device("meta"):
-        shapes = {name: each.shape for name, each in transformers.LlamaForCausalLM(config).named_parameters()}
+        shapes = {name: weight.shape for name, weight in transformers.LlamaForCausalLM(config).named_parameters()}
     files = {name: f"model-{number}.safetensors" for number, name in enumerate(shapes)}
-    counts = torch.tensor(tokenizer(_python_reference(), verbose=False).input_ids).bincount(minlength=len(tokenizer))
+    counts = torch.tensor(tokenizer(python_reference(), verbose=False).input_ids).bincount(minlength=len(tokenizer))
     for name, shape in shapes.items():
         weight = torch.randn(shape).mul_(config.initializer_range) if len(shape) == 2 else torch.ones(shape)
         _predict_by_frequency(name, weight, counts)
@@ -64,10 +67,10 @@ def run(settings: Row) -> Row:
     flags |= {"model": folder / "model", "out": folder / "out"}
     written, facts = run_command("shrink", flags, 120 * settings["minutes"], "report.json")
     report = json.loads(written or "{}")
-    disk = sum(each.stat().st_size for each in (folder / "out").rglob("*") if each.is_file())
+    disk = sum(path.stat().st_size for path in (folder / "out").rglob("*") if path.is_file())
     shutil.rmtree(folder)
-    figures = {name: report.get(name) for name in ("met", "seconds")} | {"steps": report.get("chosen", {}).get("steps")}
-    return {"parameters": parameters, "model_bytes": 2 * parameters, "folder_bytes": disk, **facts, **figures}
+    outcome = {name: report.get(name) for name in ("met", "seconds")} | {"steps": report.get("chosen", {}).get("steps")}
+    return {"parameters": parameters, "model_bytes": 2 * parameters, "folder_bytes": disk, **facts, **outcome}
 
 
 if __name__ == "__main__":

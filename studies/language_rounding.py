@@ -9,7 +9,6 @@ stays in float. Each arm is scored on 10 windows of WikiText-2's word-level test
 evenly spaced so that few share an article. There is one calibration sample, so a spread is over windows only.
 """
 
-import ast
 import copy
 import time
 from dataclasses import asdict, dataclass
@@ -18,24 +17,25 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import nbformat
 import torch
 from torch import Tensor
 
-from course_kit.cli.lessons import NOTEBOOKS
 from course_kit.exercises.calibrated_rounding import fast_hadamard
 from course_utils import language
 from shrinker.core.allocator import keep_freed_memory
 from shrinker.core.devices import device_of
 from shrinker.core.hooks import watching
 from shrinker.loading.language.model import LanguageModel
-from shrinker.loading.language.text import TextData, TextSplit
-from shrinker.passes.rounding.calibration import READERS
+from shrinker.loading.language.text import TextData
+from shrinker.passes.rounding.awq import AWQ_MAPPINGS
 from studies.common import Row
-from studies.text import original, run_text_list
+from studies.lesson_code import load_lesson_code
+from studies.text import evenly_spaced, original, run_text_list
 
-WIKITEXT, PYTHON = "wikitext-2", "Python's reference"
-CALIBRATION_WINDOWS, TEST_WINDOWS = 32, 10
+WIKITEXT = "wikitext-2"
+PYTHON = "Python's reference"
+CALIBRATION_WINDOWS = 32
+TEST_WINDOWS = 10
 PROMPT = "The main reason to make a neural network smaller is"
 RUNS: list[Row] = [
     {"format": "float", "arm": "original"},
@@ -51,13 +51,8 @@ RUNS: list[Row] = [
 
 @cache
 def lesson() -> SimpleNamespace:
-    """The functions in the cells tagged `studied`. Nothing else in those cells is run."""
-    notebook = nbformat.read(NOTEBOOKS / "15_calibrated_rounding.ipynb", as_version=4)
-    source = "\n".join(cell.source for cell in notebook.cells if "studied" in cell.metadata.get("tags", []))
-    functions = [each for each in ast.parse(source).body if isinstance(each, ast.FunctionDef)]
-    names = {"torch": torch, "fast_hadamard": fast_hadamard}
-    exec(compile(ast.Module([*functions], []), "lesson 15", "exec"), names)
-    return SimpleNamespace(**names)
+    """Return lesson 15's functions, with the solution of the exercise that they call."""
+    return load_lesson_code("15_calibrated_rounding", torch=torch, fast_hadamard=fast_hadamard)
 
 
 @dataclass
@@ -77,9 +72,10 @@ class Readers:
 
 @torch.no_grad()
 def calibrate(model: LanguageModel, tokens: Tensor) -> list[Readers]:
+    """Return the statistics of every distinct input in the model's blocks."""
     found = {}
     for block in range(model.network.config.num_hidden_layers):
-        for kinds in READERS.values():
+        for kinds in AWQ_MAPPINGS.values():
             names = [f"network.model.layers.{block}.{kind}" for kind in kinds]
             weight = torch.cat([model.get_parameter(f"{name}.weight") for name in names]).cpu()
             width = weight.shape[1]
@@ -88,22 +84,26 @@ def calibrate(model: LanguageModel, tokens: Tensor) -> list[Readers]:
         for windows in tokens.split(4):
             model.network.model(windows.to(device_of(model)), use_cache=False)
             for name, readers in found.items():
-                x, share = seen[name].pop(), len(windows) / len(tokens)
-                readers.hessian += share * lesson().hessian_of(x)
-                readers.sizes += share * x.abs().mean(dim=0)
+                x = seen[name].pop()
+                fraction = len(windows) / len(tokens)
+                readers.hessian += fraction * lesson().hessian_of(x)
+                readers.sizes += fraction * x.abs().mean(dim=0)
                 readers.peaks = readers.peaks.maximum(x.abs().amax(dim=0))
     return list(found.values())
 
 
 @torch.no_grad()
 def quantized(model: LanguageModel, calibrated: list[Readers], settings: Row) -> LanguageModel:
-    model, arm = copy.deepcopy(model), settings["arm"]
+    """Return a copy of the model, quantized as the run's settings say."""
+    model = copy.deepcopy(model)
+    arm = settings["arm"]
     for readers in calibrated:
         weights = [model.get_parameter(f"{name}.weight") for name in readers.names]
         if settings["format"] == "W4":
             scales = readers.awq_scales if "AWQ" in arm else None
             rounded = lesson().round_by(arm, readers.weight, readers.hessian, scales)
-            for weight, rows in zip(weights, rounded.split([len(each) for each in weights]), strict=True):
+            row_counts = [len(weight) for weight in weights]
+            for weight, rows in zip(weights, rounded.split(row_counts), strict=True):
                 weight.copy_(rows)
         else:
             for name, weight in zip(readers.names, weights, strict=True):
@@ -119,11 +119,6 @@ def _eight_bit_layer(weight: Tensor, readers: Readers, settings: Row) -> Any:
     return lesson().w8a8(weight, scales.to(weight), peaks)
 
 
-def spaced(split: TextSplit, count: int) -> TextSplit:
-    every = max(1, len(split) // count)
-    return TextSplit(split.tokens[::every], split.labels[::every]).head(count)
-
-
 @cache
 def _texts(folder: Path) -> dict[str, TextData]:
     _, tokenizer, text = original(folder)
@@ -132,17 +127,17 @@ def _texts(folder: Path) -> dict[str, TextData]:
 
 @cache
 def _calibrated(folder: Path, domain: str) -> list[Readers]:
-    return calibrate(original(folder)[0], spaced(_texts(folder)[domain].calibration, CALIBRATION_WINDOWS).tokens)
+    return calibrate(original(folder)[0], evenly_spaced(_texts(folder)[domain].calibration, CALIBRATION_WINDOWS).tokens)
 
 
 @cache
 def _evaluator(folder: Path, domain: str) -> language.Evaluator:
     model, tokenizer, _ = original(folder)
-    return language.Evaluator(model, tokenizer, spaced(_texts(folder)[domain].test, TEST_WINDOWS))
+    return language.Evaluator(model, tokenizer, evenly_spaced(_texts(folder)[domain].test, TEST_WINDOWS))
 
 
 def run(folder: Path, settings: Row) -> Row:
-    """An arm's `seconds` include whatever shared work it is the first to need."""
+    """Quantize the model, and return its scores. `seconds` includes any shared work that this run needs first."""
     keep_freed_memory()
     started = time.perf_counter()
     model, tokenizer, _ = original(folder)

@@ -33,7 +33,9 @@ from shrinker.tasks.language.inputs import open_job
 from studies.common import Row, append_result, plain_errors, provenance, study_parser, work_folder
 from studies.text import COMMON
 
-THREADS, CHUNKS, VALIDATION_CHUNKS = 2, 16, 6
+THREADS = 2
+CHUNKS = 16
+VALIDATION_CHUNKS = 6
 PEERS = [
     "Q4_0",
     "IQ4_NL",
@@ -49,42 +51,47 @@ PEERS = [
 
 @dataclass(frozen=True)
 class Bench:
+    """llama.cpp's programs, and a folder for their files."""
+
     programs: Path
     folder: Path
 
     def call(self, program: str, *arguments: object) -> str:
-        command = [str(each) for each in (self.programs / program, *arguments)]
+        """Run one of the programs, and return what it printed."""
+        command = [str(word) for word in (self.programs / program, *arguments)]
         done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", check=True)
         return done.stdout
 
     def quantized(self, original: Path, matrix: Path, peer: str) -> Path:
+        """Return the file that `llama-quantize` makes with a peer's flags."""
         *flags, kind = peer.split()
         path = self.folder / f"peer{PEERS.index(peer)}.gguf"
         self.call("llama-quantize", "--imatrix", matrix, *flags, original, path, kind, THREADS)
         return path
 
     def against(self, original: Path, text: Path, chunks: int, files: dict[str, Path]) -> dict[str, Row]:
-        """Each file's figures, and their standard errors."""
+        """Return each file's perplexity and divergence from the original on `text`, with their standard errors."""
         logits = self.folder / "logits.bin"
         common = ("-f", text, "-c", 512, "--chunks", chunks, "-t", THREADS, "--kl-divergence-base", logits)
         self.call("llama-perplexity", "-m", original, *common)
         wanted = {"perplexity": "PPL(Q)", "perplexity_ratio": "PPL(Q)/PPL(base)", "divergence": "KLD"}
-        figures: dict[str, Row] = {name: {} for name in files}
+        results: dict[str, Row] = {name: {} for name in files}
         for name, path in files.items():
             printed = self.call("llama-perplexity", "-m", path, *common, "--kl-divergence")
             for key, label in wanted.items():
                 ((mean, error),) = re.findall(rf"Mean\s+{re.escape(label)}\s*:\s*(\S+) ±\s*(\S+)", printed)
-                figures[name] |= {key: float(mean), f"{key}_error": float(error)}
-            print(text.stem, name, path.stat().st_size, figures[name], flush=True)
+                results[name] |= {key: float(mean), f"{key}_error": float(error)}
+            print(text.stem, name, path.stat().st_size, results[name], flush=True)
         logits.unlink()
-        return figures
+        return results
 
     def speeds(self, files: dict[str, Path]) -> dict[str, Row]:
+        """Return each file's decoding speed, in both builds of llama.cpp."""
         models = [word for path in files.values() for word in ("-m", path)]
         rows = json.loads(self.call("llama-bench", *models, "-p", 0, "-n", 48, "-r", 3, "-t", THREADS, "-o", "json"))
         with ExitStack() as stack:
             opened = {name: stack.enter_context(GgufModel(path, THREADS)) for name, path in files.items()}
-            turns = [{name: each.speed(8, 48, repeats=1).decoding for name, each in opened.items()} for _ in range(15)]
+            turns = [{name: opened[name].speed(8, 48, repeats=1).decoding for name in opened} for _ in range(15)]
         return {
             name: {
                 "tokens_per_second": row["samples_ts"],
@@ -96,9 +103,12 @@ class Bench:
 
 
 def study(wikitext: Path, programs: Path, out: Path) -> None:
-    bench, (model, tokenizer) = Bench(programs, work_folder() / "language_shrinking"), load_language_model()
+    bench = Bench(programs, work_folder() / "language_shrinking")
+    model, tokenizer = load_language_model()
     original = save_gguf(model, tokenizer, bench.folder / "original.gguf", "F16")
-    third, data, name = original.stat().st_size // 30_000 * 10_000, wikitext / "valid.txt", f"hf:{SMOLLM2}"
+    third = original.stat().st_size // 30_000 * 10_000  # rounded down to 10 kB
+    data = wikitext / "valid.txt"
+    name = f"hf:{SMOLLM2}"
     folder = bench.folder / "shrink"
     files: dict[str, Path] = {}
     more: dict[str, Row] = {}
@@ -112,8 +122,9 @@ def study(wikitext: Path, programs: Path, out: Path) -> None:
         (path := bench.folder / f"{stem}.txt").write_text(tokenizer.decode(windows.flatten()), encoding="utf-8")
         return path
 
-    text, matrix = open_job(name, data, seed=0).text, bench.folder / "imatrix.gguf"
-    windows = text.calibration.tokens[: json.loads((folder / "search.json").read_bytes())["calibration_windows"]]
+    text = open_job(name, data, seed=0).text
+    matrix = bench.folder / "imatrix.gguf"
+    windows = text.calibration.tokens[: json.loads((folder / "search.json").read_bytes())["calibration"]["windows"]]
     if not matrix.exists():
         calibration = ("-f", as_file("calibration", windows), "-c", windows.shape[1], "--no-ppl")
         bench.call("llama-imatrix", "-m", original, *calibration, "-t", THREADS, "-o", matrix)
@@ -129,9 +140,9 @@ def study(wikitext: Path, programs: Path, out: Path) -> None:
     more["original"] = {"calibration_tokens": windows.numel(), "peers_on_validation": tried}
     out.unlink(missing_ok=True)
     for arm, speed in bench.speeds(files).items():
-        figures = {domain: each[arm] for domain, each in scores.items() if arm in each} | more.get(arm, {})
+        results = {domain: by_arm[arm] for domain, by_arm in scores.items() if arm in by_arm} | more.get(arm, {})
         settings = COMMON | {"arm": arm, "seed": 0}
-        append_result(out, {"settings": settings, "bytes": files[arm].stat().st_size} | speed | figures | provenance())
+        append_result(out, {"settings": settings, "bytes": files[arm].stat().st_size} | speed | results | provenance())
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ RUNS = [
 
 @cache
 def shrunk(source: str, arm: str, flops: str) -> nn.Module:
+    """Return `baseline` within the FLOPs budget, recalibrated but not fine-tuned."""
     data = study_data(source)
     baseline = load_checkpoint("baseline", data.name)
     if arm == "fastnas":
@@ -37,12 +38,14 @@ def shrunk(source: str, arm: str, flops: str) -> nn.Module:
 
 
 def run(source: str, settings: Row) -> Row:
-    data, start = study_data(source), shrunk(source, settings["arm"], settings["flops"])
+    data = study_data(source)
+    start = shrunk(source, settings["arm"], settings["flops"])
     result = train(start, data, Recipe(epochs=settings["epochs"], learning_rate=0.02, shift=2), seed=settings["seed"])
-    return figures(start, result, data)
+    return measurements(start, result, data)
 
 
-def figures(start: nn.Module, result: TrainingResult, data: ImageData) -> Row:
+def measurements(start: nn.Module, result: TrainingResult, data: ImageData) -> Row:
+    """Return the row of a model `start` and its fine-tuning."""
     return {
         "test_accuracy": measure.accuracy(result.model, data.test),
         "validation_accuracy": result.best.validation_accuracy,

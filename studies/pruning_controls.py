@@ -27,7 +27,8 @@ RUNS = [{"dense_epochs": 2, "tuning_epochs": 1, "seed": seed, "arm": arm} for se
 
 def run(source: str, settings: Row) -> Row:
     data = load_data(source)
-    arm, seed = settings["arm"], settings["seed"]
+    arm = settings["arm"]
+    seed = settings["seed"]
     dense_epochs, tuning_epochs = settings["dense_epochs"], settings["tuning_epochs"]
     name = (data.name, "pruning_controls", dense_epochs, seed)
     training = Recipe(epochs=dense_epochs, learning_rate=TRAINING_RATE, shift=2)

@@ -54,7 +54,9 @@ RUNS = [_USUAL | arm | {"cap_epochs": CAP_EPOCHS, "seed": seed} for seed, arms i
 
 
 def run(source: str, settings: Row) -> Row:
-    data, stopping, channels = study_data(source), settings["stopping"], settings["unit"] == "channels"
+    data = study_data(source)
+    stopping = settings["stopping"]
+    channels = settings["unit"] == "channels"
     recipe = replace(RECIPES[settings["model"]], epochs=settings["cap_epochs"] / (3 if stopping == "short" else 1))
     if stopping != "patience":
         recipe = replace(recipe, patience=None, cosine_decay=stopping == "cosine")
@@ -79,8 +81,8 @@ def run(source: str, settings: Row) -> Row:
         "steps": result.steps,
         "epochs": result.images_seen / len(data.train),
         "rounds": [
-            {"sparsity": each.sparsity, "checks": [[check.step, check.validation_accuracy] for check in each.history]}
-            for each in result.rounds
+            {"sparsity": done.sparsity, "checks": [[check.step, check.validation_accuracy] for check in done.history]}
+            for done in result.rounds
         ],
         "seconds": result.seconds,
     }

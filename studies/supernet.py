@@ -28,7 +28,10 @@ RECIPE = Recipe(epochs=10, learning_rate=0.03, muon_rate=0.007, warmup=0.03, shi
 
 
 def subnet_logits(model: Any, design: list[int], images: Tensor) -> Tensor:
-    """With each batch's own statistics. It computes on slices of the weights, so a small subnet is quick to train."""
+    """Return a subnet's logits, with BatchNorm on the batch's own statistics.
+
+    It computes on slices of the weights, so a small subnet is quick to train.
+    """
 
     def normalized(x: Tensor, norm: nn.BatchNorm2d) -> Tensor:
         return F.batch_norm(x, None, None, norm.weight[: x.shape[1]], norm.bias[: x.shape[1]], training=True)
@@ -37,9 +40,8 @@ def subnet_logits(model: Any, design: list[int], images: Tensor) -> Tensor:
     for block, width in zip(model.blocks().values(), design, strict=True):
         if width:
             inner = normalized(F.conv2d(x, block.conv1.weight[:width], None, block.conv1.stride, 1), block.bn1).relu()
-            x = (
-                normalized(F.conv2d(inner, block.conv2.weight[:, :width], None, 1, 1), block.bn2) + block.shortcut(x)
-            ).relu()
+            branch = normalized(F.conv2d(inner, block.conv2.weight[:, :width], None, 1, 1), block.bn2)
+            x = (branch + block.shortcut(x)).relu()
     logits: Tensor = model.linear(x.mean(dim=(2, 3)))
     return logits
 
@@ -50,6 +52,7 @@ def _loss_of_a_random_subnet(model: nn.Module, images: Tensor, labels: Tensor) -
 
 
 def make_supernet(source: str, out: Path) -> None:
+    """Train the supernet, and save it under `out`."""
     data = load_data(source)
     recipe = replace(RECIPE, epochs=0.5) if data.name == "shapes" else RECIPE
     baseline: Any = load_checkpoint("baseline", data.name).model

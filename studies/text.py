@@ -11,7 +11,7 @@ from torch import nn
 from course_utils import Recipe, language
 from course_utils.language.model import SMOLLM2
 from shrinker.loading.language.model import LanguageModel
-from shrinker.loading.language.text import TextData
+from shrinker.loading.language.text import TextData, TextSplit
 from studies.common import Row, fill_in, list_parser, matching, plain_errors, workers
 
 COMMON = {"dataset": "wikitext-2", "model": SMOLLM2}
@@ -20,7 +20,7 @@ SECOND_TEXT_WINDOWS = 32
 
 
 def run_text_list(name: str) -> None:
-    """Like `run_list`, for a study whose `run(folder, settings)` reads WikiText-2."""
+    """Run the command line of a study whose `run(folder, settings)` reads WikiText-2. See `run_list`."""
     study = importlib.import_module(f"studies.{name}")
     parser = list_parser(study.__doc__, name)
     parser.add_argument("--text", type=Path, required=True, help="a folder with WikiText-2's valid.txt and test.txt")
@@ -32,14 +32,20 @@ def run_text_list(name: str) -> None:
 
 @cache
 def original(folder: Path) -> tuple[LanguageModel, Any, TextData]:
-    """Training, calibration and validation text are parts of valid.txt."""
+    """Return SmolLM2, its tokenizer and WikiText-2. All but the test text are parts of valid.txt."""
     model, tokenizer = language.load_language_model(SMOLLM2)
     text = language.load_text(tokenizer, folder / "valid.txt", test=folder / "test.txt")
     return model, tokenizer, text.subset(**WINDOWS)
 
 
+def evenly_spaced(split: TextSplit, count: int) -> TextSplit:
+    """Return `count` windows that are as far apart as possible, because neighbours have the same subject."""
+    stride = max(1, len(split) // count)
+    return TextSplit(split.tokens[::stride], split.labels[::stride]).head(count)
+
+
 def recipe_of(text: TextData, steps: int, learning_rate: float) -> Recipe:
-    """AdamW on two windows a step, in float32."""
+    """Return a recipe of `steps` steps of AdamW, on two windows a step, in float32."""
     epochs = steps / math.ceil(len(text.train) / 2)
     return Recipe(
         epochs=epochs, learning_rate=learning_rate, batch_size=2, adamw=True, weight_decay=0, mixed_precision=False
@@ -47,7 +53,7 @@ def recipe_of(text: TextData, steps: int, learning_rate: float) -> Recipe:
 
 
 def scores(model: nn.Module, folder: Path) -> Row:
-    """The second text is Python's reference, which no study trains on."""
+    """Return the perplexities on WikiText-2 and on Python's reference, which no study trains on."""
     _, tokenizer, text = original(folder)
     losses = language.window_losses(model, text.test)
     second = language.load_text(tokenizer).test.head(SECOND_TEXT_WINDOWS)

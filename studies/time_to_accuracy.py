@@ -41,20 +41,23 @@ SPRINT = Recipe(
 
 
 def colab(source: str, seed: int, started: float) -> Row:
+    """Train with the Colab recipe until it reaches the target, and return the last epoch's measurements."""
     from studies.peers import colab_loop  # here, so that only this arm pays for importing torchvision
 
-    profile, model = PROFILES["tutorial"], ResNet(seed=seed)
+    profile = PROFILES["tutorial"]
+    model = ResNet(seed=seed)
     data = load_data(source, images=(profile.images[0], 1, None))
     for images_seen in colab_loop.epochs(model, data.train, profile.baseline, seed=seed):
         seconds = time.time() - started
         row = {"seconds": seconds, "images_seen": images_seen, "test_accuracy": measure.accuracy(model, data.test)}
-        started = time.time() - seconds
+        started = time.time() - seconds  # scoring is not timed
         if row["test_accuracy"] >= TARGET:
             break
     return row
 
 
 def sprint(source: str, seed: int, started: float) -> Row:
+    """Train with `SPRINT`, and return the measurements."""
     data = load_data(source, images=(None, 100, None))
     result = train(ResNet(seed=seed), data, SPRINT, seed=seed)
     return {
@@ -68,6 +71,7 @@ ARMS = {"colab": colab, "sprint": sprint}
 
 
 def in_new_process(source: str, settings: Row) -> Row:
+    """Run one arm in a new process, so that its time includes the imports."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), keep_freed_memory) as pool:
         row = pool.submit(ARMS[settings["arm"]], source, settings["seed"], time.time()).result()
     return row | {"reached": row["test_accuracy"] >= TARGET}

@@ -31,21 +31,25 @@ from shrinker.core.hooks import watching
 from studies.common import Row, fill_in, require_cpu, run_study
 from studies.peers import colab_loop
 
-IMAGES, ROUNDS = 2560, 5
+IMAGES = 2560
+ROUNDS = 5
 COLAB, QUICK = (replace(PROFILES[name].baseline, epochs=1, check_every=1) for name in ("tutorial", "quick"))
 
 
 def per_second(count: float, work: Callable[[], object]) -> float:
+    """Return `count` divided by the seconds that `work` takes."""
     started = time.perf_counter()
     work()
     return count / (time.perf_counter() - started)
 
 
 def theirs(data: ImageData, workers: int) -> float:
+    """Return the images per second of the Colab recipe's loop."""
     return per_second(IMAGES, lambda: list(colab_loop.epochs(ResNet(), data.train, COLAB, seed=0, workers=workers)))
 
 
 def ours(data: ImageData, recipe: Recipe, loss: Loss | None = None) -> float:
+    """Return the images per second of `train`."""
     return per_second(IMAGES, partial(train, ResNet(), data, recipe, loss=loss))
 
 
@@ -54,6 +58,7 @@ def plain_loss(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
 
 
 def convolutions(dtype: torch.dtype) -> float:
+    """Return the images per second of ResNet20's convolutions alone, forward and backward."""
     model = ResNet().to(dtype).to(memory_format=torch.channels_last)
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Conv2d)}
     with watching(layers, lambda inputs, output: (inputs.detach(), output.detach())) as seen:
@@ -70,7 +75,10 @@ def convolutions(dtype: torch.dtype) -> float:
 
 
 def limit(dtype: torch.dtype) -> float:
-    """If all of training ran as fast as a large matrix product. The backward pass has twice the forward's FLOPs."""
+    """Return the images per second if all of training ran as fast as a large matrix product.
+
+    The backward pass has twice the FLOPs of the forward pass.
+    """
     matrix = torch.randn(2048, 2048).to(dtype)
     images = 2 * len(matrix) ** 3 / (3 * measure.count_flops(ResNet()))
     return max(per_second(images, lambda: matrix @ matrix) for _ in range(5))
@@ -79,7 +87,8 @@ def limit(dtype: torch.dtype) -> float:
 def study(source: str, out: Path) -> None:
     require_cpu()
     keep_freed_memory()
-    data, half = load_data(source, images=(IMAGES, 10, 10)), half_precision(torch.device("cpu"))
+    data = load_data(source, images=(IMAGES, 10, 10))
+    half = half_precision(torch.device("cpu"))
     arms = {
         "DataLoader": partial(theirs, data, 0),
         "DataLoader, two workers": partial(theirs, data, 2),
@@ -98,7 +107,7 @@ def study(source: str, out: Path) -> None:
         return [{name: arm() for name, arm in arms.items()} for _ in range(1 + ROUNDS)][1:]  # one warms up
 
     def speeds(settings: Row) -> Row:
-        return {"images_per_second": [each[settings["arm"]] for each in rounds()]}
+        return {"images_per_second": [by_arm[settings["arm"]] for by_arm in rounds()]}
 
     fill_in(out, ({"dataset": data.name, "arm": name} for name in arms), speeds)
 

@@ -31,7 +31,7 @@ def run(source: str, settings: Row) -> Row:
         options = {name: value for name, value in settings.items() if name != "dataset"}
         board = compress(data=folder, out=work_folder() / f"transfer-{data.name}", **options).board
     stages = [asdict(score) for score in board.scores]
-    return {"stages": stages, "test_images": board.test_images, "seconds": sum(each["seconds"] for each in stages)}
+    return {"stages": stages, "test_images": board.test_images, "seconds": sum(stage["seconds"] for stage in stages)}
 
 
 if __name__ == "__main__":

@@ -57,7 +57,10 @@ def train_dense(data: ImageData, recipe: Recipe, seed: int) -> tuple[TrainingRes
 def trainings(source: str, settings: Row) -> list[TrainingResult]:
     """Return the trainings that one run needs, in order."""
     data = study_data(source)
-    arm, target, epochs, seed = settings["arm"], settings["sparsity"], settings["epochs"], settings["seed"]
+    arm = settings["arm"]
+    target = settings["sparsity"]
+    epochs = settings["epochs"]
+    seed = settings["seed"]
     recipe = Recipe(epochs=epochs, learning_rate=0.1, batch_size=64, shift=2, check_every=CHECK_EVERY)
     start: nn.Module = ResNet(seed=seed)
     if arm == "gradual":

@@ -9,6 +9,7 @@ from shrinker.core.environment import pip_command
 
 
 def import_peer(module: str) -> Any:
+    """Import a peer's library, with its telemetry off."""
     # NNCF and OpenVINO report their use through this package, and carry on without it.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     try:

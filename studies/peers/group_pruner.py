@@ -13,7 +13,7 @@ _STEPS = 400
 
 
 def prune(model: ResNet, flops: float, *, global_ranking: bool = True) -> nn.Module:
-    """Removes a few channels at a time until the budget is met, as that project's own benchmarks do."""
+    """Return a copy with at most `flops`. It removes a few channels at a time, as that project's benchmarks do."""
     pruning = import_peer("torch_pruning")
     model = copy.deepcopy(model).cpu().eval()
     # The padding shortcuts fix the stages' widths, as they do for FastNAS.

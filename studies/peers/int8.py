@@ -20,7 +20,7 @@ class _Reader(quantization.CalibrationDataReader):
 
 
 def through_quantize_static(content: bytes, batches: list[Tensor], reduce_range: bool = True, **options: Any) -> bytes:
-    """ONNX Runtime's own. Without `reduce_range`, its weights would overflow on a CPU that lacks VNNI."""
+    """Quantize with ONNX Runtime. Without `reduce_range`, the sums would overflow on a CPU that lacks VNNI."""
     with tempfile.TemporaryDirectory() as folder:
         source, prepared, result = (Path(folder) / f"{name}.onnx" for name in ("float", "prepared", "int8"))
         source.write_bytes(content)
@@ -38,7 +38,7 @@ def through_quantize_static(content: bytes, batches: list[Tensor], reduce_range:
 
 
 def through_nncf(content: bytes, batches: list[Tensor]) -> Any:
-    """An OpenVINO model, with NNCF's default settings."""
+    """Quantize with NNCF's default settings, and return an OpenVINO model."""
     nncf = import_peer("nncf")
     images = [image[None].numpy() for batch in batches for image in batch]
     return nncf.quantize(import_peer("openvino").Core().read_model(content), nncf.Dataset(images))

@@ -10,9 +10,9 @@ from studies.common import Row
 
 
 def run_command(command: str, flags: Row, seconds: float, result: str = "model.onnx") -> tuple[bytes | None, Row]:
-    """The file `result` that it wrote, or None if `seconds` did not suffice.
+    """Run a command. Return the file `result` that it wrote, or None if it ran out of time, and its peak memory.
 
-    Linux counts this process's own peak so far towards the command's, so the figure can only be too high.
+    Linux counts this process's own peak so far towards the command's, so that number can only be too high.
     """
     options = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
     process = subprocess.Popen([sys.executable, "-m", "course_utils", command, *options])

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import product
-from typing import Any
 
 import onnx
 import torch
@@ -35,6 +34,8 @@ Files = Iterable[tuple[str, bytes]]
 
 @dataclass(frozen=True)
 class Contest:
+    """One network, its float ONNX file, and the deadline that a peer has for it."""
+
     start: StartingPoint
     plain: bytes
     deadline: float
@@ -59,24 +60,26 @@ class Contest:
         return self.scores[content]
 
     def best_of(self, files: Files) -> tuple[bytes, Row]:
-        least, tried, contents = self.least_accuracy, [], []
+        """Score files until the deadline. Return the fastest within the limit, or else the most accurate."""
+        least = self.least_accuracy
+        tried: list[Row] = []
+        contents = []
         for settings, content in files:
             tried.append({"settings": settings, "validation_accuracy": self.accuracy(content)})
             contents.append(content)
             if time.monotonic() > self.deadline:
                 break
-        for row, ms in zip(
-            tried,
-            benchmark([partial(OnnxModel(content), self.calibration[0][:1]) for content in contents], 5),
-            strict=True,
-        ):
+        calls = [partial(OnnxModel(content), self.calibration[0][:1]) for content in contents]
+        for row, ms in zip(tried, benchmark(calls, 5), strict=True):
             row["latency_ms"] = ms
-        scores: list[Any] = [(-min(least, row["validation_accuracy"]), row["latency_ms"]) for row in tried]  # type: ignore[call-overload]
+        scores = [(-min(least, row["validation_accuracy"]), row["latency_ms"]) for row in tried]
         best = scores.index(min(scores))
         return contents[best], {"chosen": tried[best], "candidates": tried}
 
 
 def static(contest: Contest) -> tuple[bytes, Row]:
+    """Return the best file of ONNX Runtime's `quantize_static`."""
+
     def files() -> Files:
         kinds = (["MatMul"], None) if contest.is_transformer else (None,)
         for method, ops, reduced in product(
@@ -92,6 +95,7 @@ def static(contest: Contest) -> tuple[bytes, Row]:
 
 
 def nncf_quantized(contest: Contest) -> tuple[bytes, Row]:
+    """Return the best file of NNCF."""
     nncf = import_peer("nncf")
     images = nncf.Dataset([{"images": image[None].numpy()} for batch in contest.calibration for image in batch])
     kind = nncf.ModelType.TRANSFORMER if contest.is_transformer else None
@@ -107,22 +111,26 @@ def nncf_quantized(contest: Contest) -> tuple[bytes, Row]:
 
 
 def pruned(contest: Contest) -> tuple[bytes, Row]:
-    """Group magnitude, in multiples of 16, in three steps that are each fine-tuned on the labels and quantized.
+    """Return the best file of Torch-Pruning's group magnitude, in multiples of 16.
 
+    There are three steps, which are each fine-tuned on the labels and quantized.
     The first takes a tenth of the channels. After a step that holds, the next takes twice as many of the rest.
     After one that does not, the next starts from what last held, with half as many.
     """
-    pruning, data = import_peer("torch_pruning"), contest.start.data
+    pruning = import_peer("torch_pruning")
+    data = contest.start.data
     ops = ["MatMul"] if contest.is_transformer else None
 
     def files(held: nn.Module, ratio: float) -> Iterator[tuple[str, bytes]]:
         for steps_left in (3, 2, 1):
-            model, started = copy.deepcopy(held).cpu().eval(), time.monotonic()
+            model = copy.deepcopy(held).cpu().eval()
+            started = time.monotonic()
             importance = pruning.importance.GroupMagnitudeImportance(p=2)
             options = {"pruning_ratio": ratio, "round_to": 16, "ignored_layers": _fixed(model, contest.is_transformer)}
             pruning.pruner.BasePruner(model, contest.calibration[0], importance, **options).step()
             model = _tuned(model, contest, started + 0.85 * (contest.deadline - started) / steps_left)
-            plain, holds = onnx_bytes(model, image_shape=data.image_shape), False
+            plain = onnx_bytes(model, image_shape=data.image_shape)
+            holds = False
             for bits in (8, 7):
                 content = through_quantize_static(plain, contest.calibration, bits == 7, op_types_to_quantize=ops)
                 yield f"step {4 - steps_left}, ratio {ratio:g}, {bits}-bit weights", content
@@ -133,7 +141,7 @@ def pruned(contest: Contest) -> tuple[bytes, Row]:
 
 
 def _fixed(model: nn.Module, is_transformer: bool) -> list[nn.Module]:
-    """The classes, ResNet20's padded shortcuts and its narrowest layers, and all but a transformer's perceptrons."""
+    """Return the layers not to prune: the classifier, and those that a ResNet20's or a transformer's shape fixes."""
     layers = weighted_layers(model)
     if is_transformer:
         return [layer for name, layer in layers.items() if not name.endswith("fc1")]
@@ -153,7 +161,10 @@ def _tuned(model: nn.Module, contest: Contest, until: float) -> nn.Module:
 
 
 def effort_of_run(start: StartingPoint) -> float:
-    """`run` has no clock. An effort of 1 costs about two epochs, and its search and scores need half of the time."""
+    """Return the effort at which `run`, which has no time limit, takes about as long as the others.
+
+    An effort of 1 costs about two epochs, and the search and the scores need half of the time.
+    """
     return round(30 * MINUTES / (2 * _seconds_per_epoch(start.model, start.data, FINE_TUNING)), 2)
 
 

@@ -46,6 +46,8 @@ LEAST_SPEED_UP = 1.25  # over `compact`, at batch 64
 
 @dataclass(frozen=True)
 class Workshop:
+    """The data, the teacher's logits and the folders that both products share."""
+
     data: ImageData
     copies: int
     effort: float
@@ -62,12 +64,13 @@ class Workshop:
 
     @cached_property
     def views(self) -> Split:
-        """With the teacher's logits in place of labels."""
-        views, path = labelled_views(self.data, self.copies), self.work_file("logits")
+        """The augmented training images, with the teacher's logits in place of labels."""
+        views = labelled_views(self.data, self.copies)
+        path = self.work_file("logits")
         if not path.exists():
             wide = self.train("teacher", wide_network(self.data), views, TEACHING, _on_labels).model
             teacher = Ensemble([wide, fold_batchnorm(self.baseline)]).eval()
-            figures = {name: self.figures(each) for name, each in (("wide", wide), ("teacher", teacher))}
+            figures = {"wide": self.figures(wide), "teacher": self.figures(teacher)}
             write_tensors(path, {"logits": _logits(teacher, views)}, "logits", 1, figures)
         return replace(views, labels=read_tensors(path, "logits", 1)[0]["logits"])
 
@@ -75,16 +78,21 @@ class Workshop:
         return work_folder() / f"{self.data.name}-tiny-{self.copies}-{self.effort:g}" / name
 
     def train(self, name: str, model: nn.Module, views: Split, recipe: Recipe, loss: Loss) -> TrainingResult:
-        share = self.effort / self.copies
-        recipe = replace(recipe, epochs=share * recipe.epochs, check_every=share * recipe.check_every)
+        """Train on the views, resumably. The recipe's epochs are counted in training sets, not in all the views."""
+        scale = self.effort / self.copies
+        recipe = replace(recipe, epochs=scale * recipe.epochs, check_every=scale * recipe.check_every)
         data = replace(self.data, train=views)
         return train(model, data, recipe, loss=loss, resume_file=self.work_file(f"{name}.state"), label=name)
 
     def student(self, name: str, shape: str, recipe: Recipe) -> TrainingResult:
-        """Its BatchNorm keeps the views' statistics. It learned with those, and real images' cost it points."""
+        """Cut `baseline` to a shape, and distil it.
+
+        BatchNorm keeps the statistics of the views, because those of the real images cost it accuracy.
+        """
         return self.train(name, cut(self.baseline, SHAPES[shape]), self.views, recipe, _on_logits)
 
     def figures(self, model: nn.Module) -> Row:
+        """Return a model's validation scores and its size."""
         validation = self.data.validation
         logits = measure.predict(model, validation)
         return {
@@ -96,6 +104,7 @@ class Workshop:
 
 
 def race(shop: Workshop) -> None:
+    """Distil every shape briefly, and write its row."""
     fill_in(shop.rows, ({"dataset": shop.data.name, "shape": shape} for shape in SHAPES), partial(_racer, shop))
 
 
@@ -114,24 +123,26 @@ def _racer(shop: Workshop, settings: Row) -> Row:
 
 
 def winner(rows: list[Row]) -> str:
-    """By size, then speed, then the loss, which is less noisy than the accuracy."""
+    """Return the best shape: by size, then speed, then the loss, which is less noisy than the accuracy."""
     best = min(rows, key=lambda r: (r["bytes"] > MOST_BYTES, r["speed_up"] < LEAST_SPEED_UP, r["validation_loss"]))
     return str(best["settings"]["shape"])
 
 
 def checkpoint(shop: Workshop) -> None:
+    """Distil the best shape in full, tune it in int8, and save it."""
     data = shop.data
     shape = winner([row for row in load_results(shop.rows) if row["settings"]["dataset"] == data.name])
     distilled = shop.student("tiny", shape, DISTILLING)
     refined = shop.train("tiny, refined", distilled.model, shop.views, REFINING, _on_logits)
     rounded = to_int8(refined.model, data.train.batches(32))
     tuned = shop.train("tiny, int8", rounded, shop.views, INT8_TUNING, _on_logits)
-    rounds, model = (distilled, refined, tuned), tuned.model
+    stages = (distilled, refined, tuned)
+    model = tuned.model
     record = {
         "script": "studies/tiny",
         "shape": shape,
-        "images_seen": sum(each.images_seen for each in rounds),
-        "seconds": sum(each.seconds for each in rounds),
+        "images_seen": sum(stage.images_seen for stage in stages),
+        "seconds": sum(stage.seconds for stage in stages),
         "teacher": read_tensors(shop.work_file("logits"), "logits", 1)[1]["teacher"],
         "float_test_accuracy": measure.accuracy(refined.model, data.test),
         "test_accuracy": measure.accuracy(model, data.test),
@@ -142,7 +153,8 @@ def checkpoint(shop: Workshop) -> None:
 
 @torch.no_grad()
 def _logits(teacher: nn.Module, views: Split) -> Tensor:
-    device, logits = default_device(), []
+    device = default_device()
+    logits = []
     precision = half_precision(device)
     teacher.to(device).to(memory_format=torch.channels_last)
     bar = progress_bar("the teacher's logits", len(views), unit="view")

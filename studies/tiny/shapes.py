@@ -14,6 +14,8 @@ from shrinker.layers.factored import Rank
 
 @dataclass(frozen=True)
 class Shape:
+    """The widths of a student, and the ranks of its factored convolutions."""
+
     widths: tuple[int, int, int]
     inner_widths: tuple[int, ...]
     ranks: Mapping[str, Rank] = field(default_factory=dict)
@@ -45,6 +47,7 @@ SHAPES = {
 
 
 def cut(baseline: ResNet, shape: Shape) -> nn.Module:
+    """Return `baseline`, narrowed and factored to `shape`."""
     model = narrowed(baseline, shape.widths, shape.inner_widths, projection=True)
     ranks = {}
     for name in (f"{block}.{layer}" for block in model.blocks() for layer in ("conv1", "conv2")):
@@ -55,9 +58,10 @@ def cut(baseline: ResNet, shape: Shape) -> nn.Module:
 
 @torch.no_grad()
 def narrowed(baseline: Any, widths: tuple[int, ...], inner_widths: tuple[int, ...], projection: bool) -> ResNet:
-    """Keeps the channels with the largest BatchNorm scales. Inside a block they are then sorted, largest first.
+    """Return a narrower ResNet with the channels that have the largest BatchNorm scales.
 
-    A projection starts as a copy of the channels that the padding shortcut carried on.
+    Inside a block they are sorted, largest first. A projection starts as a copy of the channels that the padding
+    shortcut carried on.
     """
     model: Any = ResNet(widths=widths, inner_widths=inner_widths, projection=projection, seed=0)
     model.to(baseline.conv1.weight.device)
@@ -68,7 +72,8 @@ def narrowed(baseline: Any, widths: tuple[int, ...], inner_widths: tuple[int, ..
     _take(model.bn1, baseline.bn1, streams[0])
     _take(model.linear, baseline.linear, slice(None), streams[2])
     for name, block in model.blocks().items():
-        whole, stage = baseline.get_submodule(name), int(name[len("layer")]) - 1
+        whole = baseline.get_submodule(name)
+        stage = int(name[len("layer")]) - 1
         is_halving = not isinstance(block.shortcut, nn.Identity)
         inputs, outputs = streams[stage - is_halving], streams[stage]
         inner = whole.bn1.weight.abs().topk(block.conv1.out_channels).indices
@@ -84,6 +89,7 @@ def narrowed(baseline: Any, widths: tuple[int, ...], inner_widths: tuple[int, ..
 
 
 def _take(narrow: nn.Module, whole: nn.Module, rows: Tensor | slice, columns: Tensor | slice = slice(None)) -> None:
+    """Copy some rows and columns of a layer's tensors into a narrower layer."""
     for name, tensor in whole.state_dict().items():
         if tensor.ndim:
             narrow.state_dict()[name].copy_(tensor[rows][:, columns] if tensor.ndim > 1 else tensor[rows])

@@ -15,9 +15,13 @@ WIDTHS = (24, 64, 256, 256)
 
 
 def wide_network(data: ImageData) -> nn.Module:
-    """Shallow and wide, which keeps a CPU busy. The layout and the first weights are airbench's (Jordan, 2024)."""
+    """Return a shallow, wide network, which a CPU runs efficiently.
+
+    The layout and the initialisation are airbench's (Jordan, 2024).
+    """
     with seeded():
-        normalize, stem = Normalize(CIFAR10_MEAN, CIFAR10_STD), nn.Conv2d(3, WIDTHS[0], 2)
+        normalize = Normalize(CIFAR10_MEAN, CIFAR10_STD)
+        stem = nn.Conv2d(3, WIDTHS[0], 2)
         whiten(stem, normalize(data.train.head(2000).images / 255))
         stem.weight.requires_grad_(False)
         stages = [_stage(*widths) for widths in pairwise(WIDTHS)]
@@ -26,7 +30,8 @@ def wide_network(data: ImageData) -> nn.Module:
 
 
 def _stage(inputs: int, width: int) -> nn.Module:
-    first, second = (nn.Conv2d(each, width, 3, padding=1, bias=False) for each in (inputs, width))
+    first = nn.Conv2d(inputs, width, 3, padding=1, bias=False)
+    second = nn.Conv2d(width, width, 3, padding=1, bias=False)
     for layer in (first, second):
         pass_through(layer)
     return nn.Sequential(
@@ -36,9 +41,9 @@ def _stage(inputs: int, width: int) -> nn.Module:
 
 @torch.no_grad()
 def whiten(layer: nn.Conv2d, inputs: Tensor) -> None:
-    """The filters become the principal components of the patches of `inputs`, each scaled to a variance of 1.
+    """Set the filters to the principal components of the patches of `inputs`, each scaled to a variance of 1.
 
-    Each comes with both signs, so that the ReLU loses nothing.
+    Each comes with both signs, so that the activation function loses nothing.
     """
     patches = F.unfold(inputs, layer.kernel_size).transpose(0, 1).flatten(1)
     variances, components = torch.linalg.eigh(patches.cov())
@@ -48,7 +53,7 @@ def whiten(layer: nn.Conv2d, inputs: Tensor) -> None:
 
 @torch.no_grad()
 def pass_through(layer: nn.Conv2d) -> None:
-    """Its first filters each copy one input channel."""
+    """Initialise the layer's first filters to copy one input channel each."""
     nn.init.dirac_(layer.weight[: layer.in_channels])
 
 

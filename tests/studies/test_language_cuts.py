@@ -1,6 +1,3 @@
-import ast
-import inspect
-
 import nbformat
 import pytest
 import torch
@@ -8,41 +5,28 @@ import torch
 from course_kit.cli.lessons import NOTEBOOKS
 from course_utils import language, load_results, measure
 from studies import language_cuts as cuts
-from studies.text import COMMON
+from studies.text import COMMON, evenly_spaced
 
 
 @pytest.fixture(scope="module")
 def dense():
     model, tokenizer = language.load_language_model("tiny")
     text = language.load_text(tokenizer, window=32)
-    return cuts.Dense.of(model, cuts.spread(text.calibration, 8), text.train)
+    return cuts.Dense.of(model, evenly_spaced(text.calibration, 8), text.train)
 
 
-def definitions(source):
-    """Each function and class, without the annotations that the lessons leave out."""
-    tree = ast.parse(source)
-    for node in ast.walk(tree):
-        for field in {"annotation", "returns"} & set(node._fields):
-            setattr(node, field, None)
-    return {each.name: ast.dump(each) for each in tree.body if isinstance(each, ast.FunctionDef | ast.ClassDef)}
-
-
-def test_the_methods_are_those_that_the_lesson_shows():
+def test_the_sample_has_the_lessons_prompt():
     cells = nbformat.read(NOTEBOOKS / "16_pruning_language_models.ipynb", as_version=4).cells
-    source = "\n".join(cell.source for cell in cells if cell.cell_type == "code")
-    shown, used = definitions(source), definitions(inspect.getsource(cuts).partition("@dataclass")[0])
-    assert {"sparsegpt", "remove_blocks", "remove_channels", "LoRA", "distil"} < used.keys()
-    assert [name for name in used if shown.get(name) != used[name]] == []
-    assert f"DAMPING = {cuts.DAMPING}" in source and cuts.PROMPT in source
+    assert any(cuts.PROMPT in cell.source for cell in cells)
 
 
 def test_a_row_ships_for_each_run():
-    assert [row["settings"] for row in load_results("language_cuts")] == [COMMON | each for each in cuts.RUNS]
+    assert [row["settings"] for row in load_results("language_cuts")] == [COMMON | run for run in cuts.RUNS]
 
 
-@pytest.mark.parametrize("settings", [each for each in cuts.RUNS if each["seed"] == 0], ids=lambda each: each["arm"])
+@pytest.mark.parametrize("settings", [run for run in cuts.RUNS if run["seed"] == 0], ids=lambda run: run["arm"])
 def test_an_arm_cuts_what_it_names_and_leaves_the_original_alone(dense, settings):
-    before = {name: each.clone() for name, each in dense.model.state_dict().items()}
+    before = {name: tensor.clone() for name, tensor in dense.model.state_dict().items()}
     model = cuts.pruned(dense, settings | ({"steps": 2} if "steps" in settings else {}))
     cut, _, variant = settings["arm"].partition(", ")
     config = model.network.config
@@ -50,7 +34,7 @@ def test_an_arm_cuts_what_it_names_and_leaves_the_original_alone(dense, settings
         cut, (3, 160)
     )
     assert measure.count_parameters(model) == measure.count_parameters(type(model.network)(config))
-    for layer in cuts.linear_layers(model).values() if cut in cuts.METHODS else ():
+    for layer in cuts.lesson().linear_layers(model).values() if cut in cuts.METHODS else ():
         groups = layer.weight.view(-1, 4 if variant == "2:4" else layer.weight.numel())
         assert ((groups == 0).sum(dim=1) == groups.shape[1] // 2).all()
     torch.testing.assert_close(dense.model.state_dict(), before, rtol=0, atol=0)
@@ -58,9 +42,10 @@ def test_an_arm_cuts_what_it_names_and_leaves_the_original_alone(dense, settings
 
 @pytest.mark.parametrize("two_four", [False, True])
 def test_sparsegpt_has_the_least_output_error(dense, two_four):
-    name, layer = list(cuts.linear_layers(dense.model).items())[-1]
+    name, layer = list(cuts.lesson().linear_layers(dense.model).items())[-1]
     weight, hessian = layer.weight.cpu(), dense.hessians[name]
-    changes = [method(weight, hessian, two_four) - weight for method in (cuts.magnitude, cuts.wanda, cuts.sparsegpt)]
+    methods = (cuts.lesson().magnitude, cuts.lesson().wanda, cuts.lesson().sparsegpt)
+    changes = [method(weight, hessian, two_four) - weight for method in methods]
     *others, ours = [(change @ hessian * change).sum() for change in changes]
     assert ours < min(others)
 

@@ -17,7 +17,7 @@ def tiny():
 
 def test_statistics_gathered_in_unequal_batches_are_those_of_all_tokens(tiny):
     model, _, tokens, calibrated = tiny
-    layers = {name: each for name, each in model.named_modules() if name.endswith("_proj")}
+    layers = {name: layer for name, layer in model.named_modules() if name.endswith("_proj")}
     assert sorted(name for readers in calibrated for name in readers.names) == sorted(layers)
     with watching(layers, lambda x, _: x.flatten(0, 1).cpu()) as seen:
         model(tokens)
@@ -48,4 +48,4 @@ def test_every_four_bit_arm_lies_on_sixteen_levels_in_its_own_basis(tiny, arm):
 
 
 def test_the_study_ships_one_row_for_each_run():
-    assert [row["settings"] for row in load_results("language_rounding")] == [COMMON | each for each in study.RUNS]
+    assert [row["settings"] for row in load_results("language_rounding")] == [COMMON | run for run in study.RUNS]

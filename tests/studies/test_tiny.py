@@ -36,7 +36,7 @@ def test_sorting_the_channels_keeps_the_logits(shapes):
     baseline = load_checkpoint("baseline", "shapes").model
     shape = baseline.architecture()
     by_importance = narrowed(baseline, shape["widths"], shape["inner_widths"], projection=False)
-    theirs, ours = (measure.predict(each, shapes.test) for each in (baseline, by_importance))
+    theirs, ours = (measure.predict(model, shapes.test) for model in (baseline, by_importance))
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
 
 
