@@ -8,9 +8,9 @@ import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from shrinker.loading.language.model import LanguageModel
-from shrinker.loading.language.text import _python_reference
+from shrinker.loading.language.text import python_reference
 
-TEMPLATE = "{% for each in messages %}<s>{{ each['role'] }}: {{ each['content'] }}</s>{% endfor %}"
+TEMPLATE = "{% for turn in messages %}<s>{{ turn['role'] }}: {{ turn['content'] }}</s>{% endfor %}"
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -18,14 +18,16 @@ _WORDS = (
 
 @cache
 def prose():
-    return _python_reference()[:40_000]
+    return python_reference()[:40_000]
 
 
 @cache
 def tokenizer(kind="smollm"):
-    backend, special = Tokenizer(models.BPE()), ["<unk>", "<s>", "</s>"]
+    """Train a tokenizer that splits text as llama.cpp's pre-tokenizer `kind` does, or as SentencePiece."""
+    backend = Tokenizer(models.BPE())
+    special = ["<unk>", "<s>", "</s>"]
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=kind in ("smollm", "gpt-2"))
-    first = {
+    first_steps = {
         "smollm": [pre_tokenizers.Digits(individual_digits=True)],
         "llama-bpe": [pre_tokenizers.Split(Regex(_WORDS.replace("DIGITS", r"\p{N}{1,3}")), "isolated")],
         "qwen2": [pre_tokenizers.Split(Regex(_WORDS.replace("DIGITS", r"\p{N}")), "isolated")],
@@ -34,15 +36,14 @@ def tokenizer(kind="smollm"):
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
         trainer = trainers.BpeTrainer(vocab_size=500, special_tokens=special + [f"<0x{n:02X}>" for n in range(256)])
     else:
-        backend.pre_tokenizer, backend.decoder = (
-            pre_tokenizers.Sequence([*first.get(kind, []), as_bytes]),
-            decoders.ByteLevel(),
-        )
+        backend.pre_tokenizer = pre_tokenizers.Sequence([*first_steps.get(kind, []), as_bytes])
+        backend.decoder = decoders.ByteLevel()
         trainer = trainers.BpeTrainer(vocab_size=500, special_tokens=special, initial_alphabet=as_bytes.alphabet())
     backend.train_from_iterator([prose(), "1234 " * 200], trainer)
     if kind == "sentencepiece":
         described = json.loads(backend.to_str())
-        described["model"]["byte_fallback"], described["added_tokens"] = True, described["added_tokens"][:3]
+        described["model"]["byte_fallback"] = True
+        described["added_tokens"] = described["added_tokens"][: len(special)]  # the bytes are ordinary tokens
         backend = Tokenizer.from_str(json.dumps(described))
         backend.decoder = decoders.Metaspace()
     if kind in ("sentencepiece", "llama-bpe"):
@@ -52,7 +53,7 @@ def tokenizer(kind="smollm"):
 
 
 def model(family="Llama", **changes):
-    """Its weights are large enough for attention to matter, and a few channels are outliers."""
+    """Return a random model. Its weights are large enough for attention to matter, and a few channels are outliers."""
     settings = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
     settings |= {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": True}
     settings |= {"initializer_range": 0.1, "max_position_embeddings": 512}
@@ -69,6 +70,7 @@ def model(family="Llama", **changes):
 
 
 def folder(path, family="Llama", **changes):
+    """Save a model with its tokenizer at `path`, and return that."""
     model(family, **changes).network.save_pretrained(path)
     tokenizer().save_pretrained(path)
     return path

@@ -1,4 +1,4 @@
-"""Four-bit networks: rounding, packing, and keeping the fragile layers at eight bits."""
+"""Four-bit networks: rounding, packing, and keeping the sensitive layers at eight bits."""
 
 import copy
 import math
@@ -6,9 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
-import numpy as np
 import torch
-from scipy.optimize import LinearConstraint, milp
 from torch import Tensor, nn
 
 from course_utils.compression.distillation import distillation_loss
@@ -28,6 +26,7 @@ from shrinker.layers.low_bit import (
     refuse_rounded,
 )
 from shrinker.layers.number_formats import FORMATS, Packed, checked_format, round_to, stored_bytes
+from shrinker.passes.allocation import Budget, allocate
 
 __all__ = [
     "FORMATS",
@@ -46,12 +45,12 @@ Formats = str | Mapping[str, str]
 
 
 def layers(model: nn.Module) -> dict[str, Any]:
-    """The linear layers, convolutions and embeddings by name. Of those that share a weight, only the first."""
-    return {names[0]: model.get_submodule(names[0]) for names in _users(model).values()}
+    """Return the linear layers, convolutions and embeddings by name. Of those that share a weight, only the first."""
+    return {names[0]: model.get_submodule(names[0]) for names in _layers_by_weight(model).values()}
 
 
 def quantize(model: nn.Module, formats: Formats = "nvfp4", calibration: Tensor | None = None) -> nn.Module:
-    """A copy that rounds its weights as it runs, and can be trained. `formats` is one for all layers, or one by name.
+    """Return a trainable copy that rounds its weights as it runs. `formats` is one for all layers, or one by name.
 
     With a `calibration` batch, each of those layers also rounds its inputs, to the same format.
     """
@@ -60,12 +59,10 @@ def quantize(model: nn.Module, formats: Formats = "nvfp4", calibration: Tensor |
         if not model.get_parameter(f"{name}.weight".lstrip(".")).isfinite().all():
             raise CourseError(f"The weights of {name} hold NaN or infinite values.\nLoad an intact checkpoint.")
     amax = {} if calibration is None else _input_amax(model, calibration)
-    settings = {
-        name: {"format": formats[names[0]], "packed": False, "inputs": name in amax}
-        for names in _users(model).values()
-        for name in names
-        if names[0] in formats
-    }
+    settings = {}
+    for names in _layers_by_weight(model).values():
+        if format := formats.get(names[0]):
+            settings |= {name: {"format": format, "packed": False, "inputs": name in amax} for name in names}
     rounded = copy.deepcopy(model)
     convert(rounded, settings)
     for name, layer in rounded.named_modules():
@@ -75,15 +72,16 @@ def quantize(model: nn.Module, formats: Formats = "nvfp4", calibration: Tensor |
 
 
 def pack(model: nn.Module) -> nn.Module:
-    """A copy of a model from `quantize` that holds only the real bytes. It computes the same, decoding as it goes."""
+    """Return a copy of a model from `quantize` that holds only the packed bytes, and decodes them as it runs."""
     if not describe(model):
         raise CourseError("The model has no low-bit layer to pack.\nCall quantize first, on a float model.")
     return recorded("pack", model, packed(model))
 
 
 def bits_per_weight(model: nn.Module, formats: Formats) -> float:
-    """The mean over `layers(model)`, with scales and padding. A layer without a format counts as float32."""
-    formats, all_layers = _by_layer(model, formats), layers(model)
+    """Return the mean bits over `layers(model)`, with scales and padding. A layer without a format counts as 32."""
+    formats = _by_layer(model, formats)
+    all_layers = layers(model)
     size = sum(_bytes(layer, formats.get(name)) for name, layer in all_layers.items())
     return 8 * size / sum(layer.weight.numel() for layer in all_layers.values())
 
@@ -96,20 +94,21 @@ def sensitivity(
     activations: bool = False,
     groups: Mapping[str, Sequence[str]] | None = None,
 ) -> dict[str, float]:
-    """How far the predictions on one batch move, as a KL divergence, when one layer alone is rounded.
+    """Return, by layer, the KL divergence of the predictions on one batch when that layer alone is rounded.
 
-    `groups` rounds several layers at a time, and shares out their damage by their sizes.
+    `groups` rounds several layers at a time, and divides their divergence among them by size.
     """
-    all_layers, inputs = layers(model), inputs.to(device_of(model))
+    all_layers = layers(model)
+    inputs = inputs.to(device_of(model))
     groups = groups or {name: [name] for name in all_layers}
     damage: dict[str, float] = {}
     with evaluating(model), progress_bar("sensitivity", len(groups), unit="layer") as bar:
         before = model(inputs)
         for names in groups.values():
             rounded = quantize(model, dict.fromkeys(names, format), inputs if activations else None)
-            moved = distillation_loss(rounded(inputs), before, temperature=1).item()
+            divergence = distillation_loss(rounded(inputs), before, temperature=1).item()
             sizes = {name: all_layers[name].weight.numel() for name in names}
-            damage |= {name: moved * size / sum(sizes.values()) for name, size in sizes.items()}
+            damage |= {name: divergence * size / sum(sizes.values()) for name, size in sizes.items()}
             bar.update()
     return damage
 
@@ -138,17 +137,18 @@ def choose_formats(
             f"A budget of {bits!r} bits a weight is out of reach: {low} takes {math.ceil(100 * floor) / 100:.2f} "
             f"with its scales{' and the protected layers' if protect else ''}.\nAsk for at least that."
         )
-    spare = (bits - floor) / 8 * sum(layer.weight.numel() for layer in all_layers.values())
-    extra = [_bytes(layer, high) - _bytes(layer, formats[name]) for name, layer in all_layers.items()]
-    gains = np.array([damage[name] for name in all_layers])
-    # A knapsack problem. Taking the best value for the bytes first can leave no room for one large, fragile layer.
-    room = LinearConstraint([extra], ub=math.floor(spare + 1e-6))
-    raised = milp(-gains / (gains.max() or 1), constraints=room, integrality=1, bounds=(0, 1)).x
-    return {name: high if chosen > 0.5 else formats[name] for name, chosen in zip(all_layers, raised, strict=True)}
+    free_bytes = (bits - floor) / 8 * sum(layer.weight.numel() for layer in all_layers.values())
+    costs = {name: {"keep": damage[name], "raise": 0} for name in all_layers}
+    extra_bytes = {}
+    for name, layer in all_layers.items():
+        extra_bytes[name] = {"keep": 0, "raise": _bytes(layer, high) - _bytes(layer, formats[name])}
+    choices = allocate(costs, [Budget(extra_bytes, math.floor(free_bytes + 1e-6))])
+    assert choices is not None  # keeping every layer as it is always fits
+    return {name: high if choices[name] == "raise" else formats[name] for name in all_layers}
 
 
-def _users(model: nn.Module) -> dict[Tensor, list[str]]:
-    """For each weight, the layers that use it."""
+def _layers_by_weight(model: nn.Module) -> dict[Tensor, list[str]]:
+    """Return the names of the layers that use each weight. Tied layers use the same one."""
     users: dict[Tensor, list[str]] = {}
     for name, layer in model.named_modules():
         if type(layer) in LOW_BIT_TYPES:
@@ -157,6 +157,7 @@ def _users(model: nn.Module) -> dict[Tensor, list[str]]:
 
 
 def _by_layer(model: nn.Module, formats: Formats) -> dict[str, str]:
+    """Return a checked format for each layer that has one."""
     known = layers(model)
     if not known:
         refuse_rounded(model, "quantize")
@@ -173,12 +174,13 @@ def _bytes(layer: Any, format: str | None) -> int:
 
 
 def _input_amax(model: nn.Module, inputs: Tensor) -> dict[str, Tensor]:
+    """Return the largest absolute input of each layer on one batch."""
     if not isinstance(inputs, Tensor) or not inputs.numel():
         raise CourseError("The calibration data is not one batch.\nPass next(data.train.batches(256))[0], say.")
     watched = {name: layer for name, layer in model.named_modules() if type(layer) in (nn.Linear, nn.Conv2d)}
     with watching(watched, lambda x, _: x.abs().max()) as seen, evaluating(model):
         model(inputs.to(device_of(model)))
-    amax = {name: torch.stack(each).max() for name, each in seen.items() if each}
-    if not all(each.isfinite() for each in amax.values()):
+    amax = {name: torch.stack(maxima).max() for name, maxima in seen.items() if maxima}
+    if not all(value.isfinite() for value in amax.values()):
         raise CourseError("Calibration met NaN or infinite activations.\nCheck the batch, and that the model runs.")
     return amax

@@ -27,7 +27,7 @@ Layer = nn.Conv2d | nn.Linear
 
 @torch.no_grad()
 def factor_layer(layer: Layer, rank: Rank) -> nn.Sequential:
-    """Two layers by the SVD for one `rank`. For a convolution and a pair (outputs, inputs), three by Tucker-2."""
+    """Return two layers by the SVD, or for a convolution and a pair of ranks (outputs, inputs), three by Tucker-2."""
     rank = _checked_rank(layer, rank)
     weight = layer.weight.cpu().double()
     if isinstance(rank, int):
@@ -50,7 +50,7 @@ def factor_layer(layer: Layer, rank: Rank) -> nn.Sequential:
 
 
 def factor(model: nn.Module, ranks: Mapping[str, Rank]) -> nn.Module:
-    """A copy with the named layers factored. Recalibrate its BatchNorm, then fine-tune it."""
+    """Return a copy with the named layers factored. Recalibrate its BatchNorm, then fine-tune it."""
     factored = copy.deepcopy(model)
     layers = weighted_layers(factored)
     for name, rank in ranks.items():
@@ -66,7 +66,7 @@ def factor(model: nn.Module, ranks: Mapping[str, Rank]) -> nn.Module:
 class _Option(NamedTuple):
     rank: Rank | None  # None leaves the layer whole
     flops: int
-    lost: float
+    error: float  # the fraction of the squared singular values that is dropped
 
 
 def choose_ranks(
@@ -77,7 +77,7 @@ def choose_ranks(
     multiple: int = 4,
     image_shape: tuple[int, ...] = IMAGE_SHAPE,
 ) -> dict[str, Rank]:
-    """Ranks, in multiples of `multiple`, that fit `flops`. Layers that are better left whole are left out.
+    """Return ranks, in multiples of `multiple`, that fit `flops`. Layers that are better left whole are left out.
 
     Each step makes the cut that loses the least of a layer's squared singular values for each FLOP that it saves.
     """
@@ -85,22 +85,22 @@ def choose_ranks(
         raise CourseError(f'There is no method {method!r}.\nChoose "svd" or "tucker".')
     if not isinstance(multiple, Integral) or multiple < 1:
         raise CourseError(f"Ranks cannot be multiples of {multiple!r}.\nGive a whole number such as 4 or 8.")
-    macs, layers = layer_macs(model, image_shape), weighted_layers(model)
+    macs = layer_macs(model, image_shape)
     budget = flops_budget(flops, 2 * sum(macs.values()))
     positions = _input_positions(model, image_shape)
     chosen = {name: _Option(None, 2 * count, 0.0) for name, count in macs.items()}
     options = {
         name: _options(name, layer, macs[name] // layer.weight.numel(), positions[name], method, int(multiple))
-        for name, layer in layers.items()
+        for name, layer in weighted_layers(model).items()
         if macs[name] and _can_factor(layer)
     }
     while (total := sum(option.flops for option in chosen.values())) > budget:
-        cuts = [
-            ((option.lost - chosen[name].lost) / min(saved, total - budget), name, option)
-            for name, candidates in options.items()
-            for option in candidates
-            if (saved := chosen[name].flops - option.flops) > 0
-        ]
+        cuts = []
+        for name, candidates in options.items():
+            for option in candidates:
+                useful_saving = min(chosen[name].flops - option.flops, total - budget)
+                if useful_saving > 0:
+                    cuts.append(((option.error - chosen[name].error) / useful_saving, name, option))
         if not cuts:
             refuse_rounded(model, "factor")
             raise CourseError(
@@ -116,30 +116,32 @@ def choose_ranks(
 def _options(
     name: str, layer: Layer, positions: int, input_positions: int, method: str, multiple: int
 ) -> list[_Option]:
+    """Return every way to factor a layer. `positions` counts the pixels of its output."""
     weight = layer.weight.detach().cpu().double()
     if not weight.isfinite().all():
         raise CourseError(f"The weights of {name} hold NaN or infinite values.\nLoad an intact checkpoint.")
-    outputs, inputs, taps = *weight.shape[:2], weight[0, 0].numel()
+    outputs, inputs, kernel_size = weight.reshape(*weight.shape[:2], -1).shape
     u, s, _ = torch.linalg.svd(weight.flatten(1), full_matrices=False)
     total = s.square().sum().clamp(min=1e-300)
-    if method == "svd" or taps == 1:
-        lost = (1 - s.square().cumsum(0) / total).tolist()
+    if method == "svd" or kernel_size == 1:
+        errors = (1 - s.square().cumsum(0) / total).tolist()
         ranks = range(multiple, len(s) + 1, multiple)
-        return [_Option(r, 2 * positions * r * (inputs * taps + outputs), lost[r - 1]) for r in ranks]
+        return [_Option(r, 2 * positions * r * (inputs * kernel_size + outputs), errors[r - 1]) for r in ranks]
     # In the singular vectors of both axes, a pair of ranks keeps a corner of the core. Tucker-2 starts from there.
     v = torch.linalg.svd(weight.transpose(0, 1).flatten(1), full_matrices=False).U
     energy = torch.einsum("oihw,or,is->rshw", weight, u, v).square().sum(dim=(2, 3))
-    lost = (1 - energy.cumsum(0).cumsum(1) / total).tolist()
-    return [
-        _Option((r, q), 2 * (input_positions * inputs * q + positions * r * (q * taps + outputs)), lost[r - 1][q - 1])
-        for r in range(multiple, u.shape[1] + 1, multiple)
-        for q in range(multiple, v.shape[1] + 1, multiple)
-        if r <= q * taps and q <= r * taps
-    ]
+    errors = (1 - energy.cumsum(0).cumsum(1) / total).tolist()
+    options = []
+    for rank_out in range(multiple, u.shape[1] + 1, multiple):
+        for rank_in in range(multiple, v.shape[1] + 1, multiple):
+            if rank_out <= rank_in * kernel_size and rank_in <= rank_out * kernel_size:
+                macs = input_positions * inputs * rank_in + positions * rank_out * (rank_in * kernel_size + outputs)
+                options.append(_Option((rank_out, rank_in), 2 * macs, errors[rank_out - 1][rank_in - 1]))
+    return options
 
 
 def _input_positions(model: nn.Module, image_shape: tuple[int, ...]) -> dict[str, int]:
-    """Tucker-2's first convolution comes before the stride, so it sees more pixels than the other two."""
+    """Return the pixels of each layer's input. Tucker-2's first convolution runs on those, before the stride."""
     with watching(weighted_layers(model), lambda x, _: math.prod(x.shape[2:])) as seen, evaluating(model):
         model(torch.zeros(1, *image_shape, device=device_of(model)))
     return {name: sum(calls) for name, calls in seen.items()}
@@ -150,19 +152,21 @@ def _can_factor(layer: nn.Module) -> bool:
 
 
 def _checked_rank(layer: Layer, rank: Any) -> Rank:
+    """Return `rank` as an int or a pair of them, if the layer can be factored with it."""
     if not _can_factor(layer):
         refuse_rounded(layer, "factor")
         raise CourseError(f"{layer} cannot be factored.\nChoose a plain linear layer, or a convolution with groups=1.")
     if not layer.weight.isfinite().all():
         raise CourseError("The weights hold NaN or infinite values.\nLoad an intact checkpoint.")
-    outputs, inputs, taps = *layer.weight.shape[:2], layer.weight[0, 0].numel()
-    full = (min(outputs, inputs * taps), min(inputs, outputs * taps))
+    outputs, inputs, kernel_size = layer.weight.reshape(*layer.weight.shape[:2], -1).shape
+    full = (min(outputs, inputs * kernel_size), min(inputs, outputs * kernel_size))
     if isinstance(rank, Integral) and 1 <= int(rank) <= full[0]:
         return int(rank)
     is_pair = isinstance(layer, nn.Conv2d) and isinstance(rank, tuple | list) and len(rank) == 2
     if is_pair and all(isinstance(r, Integral) and 1 <= int(r) <= most for r, most in zip(rank, full, strict=True)):
         rank_out, rank_in = map(int, rank)
-        return min(rank_out, rank_in * taps), min(rank_in, rank_out * taps)  # a core can use no more than that
+        # A core can use no higher rank on one side than its other side and its kernel allow.
+        return min(rank_out, rank_in * kernel_size), min(rank_in, rank_out * kernel_size)
     pair = f", or for Tucker-2 a pair from (1, 1) to {full}" if isinstance(layer, nn.Conv2d) else ""
     raise CourseError(
         f"A weight of shape {tuple(layer.weight.shape)} cannot have the rank {rank!r}.\n"

@@ -1,4 +1,4 @@
-"""How well a language model predicts, and what it writes."""
+"""Measuring how well a language model predicts, and letting it generate."""
 
 import copy
 import re
@@ -17,21 +17,23 @@ from shrinker.core.devices import device_of
 from shrinker.core.modules import evaluating
 from shrinker.loading.language.text import TextSplit
 
+_LONG_WORD = re.compile(r" ?[^\W\d_]{5,}")
+
 
 def window_losses(model: nn.Module, split: TextSplit) -> Tensor:
-    """Each window's mean cross-entropy."""
+    """Return each window's mean cross-entropy."""
     with evaluating(model):
         return split.losses(batch_logits(model, split))
 
 
 def perplexity(model: nn.Module, split: TextSplit) -> float:
-    """Among how many equally likely tokens the model is, in effect, guessing."""
+    """Return the perplexity: among how many equally likely tokens the model is, in effect, guessing."""
     return window_losses(model, split).double().mean().exp().item()
 
 
 @dataclass(frozen=True)
 class Scores:
-    """`divergence` is the KL divergence from the original, in nats for a token. `cloze` is in percent of `blanks`."""
+    """A model's scores. `divergence` is the KL divergence in nats per token, and `cloze` a percentage of `blanks`."""
 
     perplexity: float
     divergence: float
@@ -48,41 +50,42 @@ class Evaluator:
     """
 
     def __init__(self, original: Any, tokenizer: Any, split: TextSplit) -> None:
-        self.split, network = split, original.network
+        self.split = split
+        network = original.network
         with evaluating(original):
             windows = split.tokens.to(device_of(original)).split(1)
-            self._hidden = [network.base_model(each, use_cache=False).last_hidden_state[0] for each in windows]
+            self._hidden = [network.base_model(window, use_cache=False).last_hidden_state[0] for window in windows]
         self._head = copy.deepcopy(network.get_output_embeddings())
-        words = [
-            each for each in split.labels.unique().tolist() if re.fullmatch(r" ?[^\W\d_]{5,}", tokenizer.decode(each))
-        ]
-        seen = (split.labels[:, :, None] == split.tokens[:, None, :]).tril().any(dim=2)
-        self._blanks = seen & torch.isin(split.labels, torch.tensor(words, dtype=torch.int64))
+        words = [token for token in split.labels.unique().tolist() if _LONG_WORD.fullmatch(tokenizer.decode(token))]
+        is_repeated = (split.labels[:, :, None] == split.tokens[:, None, :]).tril().any(dim=2)
+        self._blanks = is_repeated & torch.isin(split.labels, torch.tensor(words, dtype=torch.int64))
 
     def __call__(self, model: Callable[[Tensor], Tensor]) -> Scores:
-        losses, divergences, right = [], [], []
+        losses, divergences, correct = [], [], []
         device = device_of(model) if isinstance(model, nn.Module) else "cpu"
         with evaluating(model) if isinstance(model, nn.Module) else torch.no_grad():
             for tokens, labels, hidden in zip(self.split.tokens, self.split.labels, self._hidden, strict=True):
-                logs = model(tokens[None].to(device))[0].to(hidden).log_softmax(dim=-1)
-                losses.append(F.nll_loss(logs, labels.to(logs.device)).item())
-                chances = self._head(hidden).log_softmax(dim=-1)
-                divergences.append(F.kl_div(logs, chances, reduction="batchmean", log_target=True).item())
-                right.append(logs.argmax(dim=-1).cpu() == labels)
-        answers = torch.stack(right)[self._blanks].double()
+                log_probs = model(tokens[None].to(device))[0].to(hidden).log_softmax(dim=-1)
+                losses.append(F.nll_loss(log_probs, labels.to(log_probs.device)).item())
+                reference = self._head(hidden).log_softmax(dim=-1)
+                divergences.append(F.kl_div(log_probs, reference, reduction="batchmean", log_target=True).item())
+                correct.append(log_probs.argmax(dim=-1).cpu() == labels)
+        cloze = torch.stack(correct)[self._blanks].double()
         perplexity = torch.tensor(losses).double().mean().exp().item()
-        return Scores(perplexity, fmean(divergences), 100 * answers.mean().item(), len(answers), divergences)
+        return Scores(perplexity, fmean(divergences), 100 * cloze.mean().item(), len(cloze), divergences)
 
 
 def continue_text(model: Any, tokenizer: Any, prompt: str, tokens: int = 20) -> str:
-    """What the model writes after `prompt`, when it always takes the likeliest token."""
+    """Return the text that follows `prompt`, by greedy decoding: the model always takes the likeliest token."""
     latest = torch.tensor([tokenizer(prompt, add_special_tokens=False)["input_ids"]], device=device_of(model))
     if not latest.numel():
         raise CourseError("The prompt is empty.\nGive the model a few words to go on from.")
-    written, cache = [], None
+    written = []
+    cache = None
     with evaluating(model):
         for _ in range(tokens):
             output = model.network(latest, past_key_values=cache, use_cache=True)
-            latest, cache = output.logits[:, -1:].argmax(dim=-1), output.past_key_values
+            latest = output.logits[:, -1:].argmax(dim=-1)
+            cache = output.past_key_values
             written.append(int(latest))
     return str(tokenizer.decode(written))

@@ -1,9 +1,9 @@
-"""A packed language model as one file."""
+"""Saving a packed language model as one file, and loading it."""
 
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from course_utils.measure import distinct_tensors
 from course_utils.storage.checkpoints import NETWORK_CHANGES
@@ -20,7 +20,7 @@ FORMAT = 2
 
 
 def save_packed(model: nn.Module, path: str | Path) -> None:
-    """One file with the weights and the architecture of a model from `fp4.pack`. The tokenizer is not in it."""
+    """Write the weights and the architecture of a model from `fp4.pack` to one file, without the tokenizer."""
     layers = low_bit.describe(model)
     if not (isinstance(model, LanguageModel) and layers and all(layer["packed"] for layer in layers.values())):
         raise CourseError("This is not a packed language model.\nSave fp4.pack(fp4.quantize(model)).")
@@ -30,7 +30,7 @@ def save_packed(model: nn.Module, path: str | Path) -> None:
 
 
 def load_packed(path: str | Path) -> LanguageModel:
-    """The model that `save_packed` wrote. Nothing is downloaded."""
+    """Return the model that `save_packed` wrote. Nothing is downloaded."""
     tensors, fields = read_tensors(user_path(path), KIND, FORMAT)
     transformers = import_transformers()
     try:
@@ -41,8 +41,8 @@ def load_packed(path: str | Path) -> LanguageModel:
             )
         original = {"family": LanguageModel.FAMILY, "config": fields["config"]}
         model = replayed(LanguageModel(network), original, language_model_fields(fields)["changes"], NETWORK_CHANGES)
-        wanted: dict[str, Tensor] = distinct_tensors(model)
-        if {name: each.shape for name, each in wanted.items()} != {name: each.shape for name, each in tensors.items()}:
+        expected_shapes = {name: tensor.shape for name, tensor in distinct_tensors(model).items()}
+        if expected_shapes != {name: tensor.shape for name, tensor in tensors.items()}:
             raise ValueError("its tensors do not fit its architecture")
         model.load_state_dict(tensors, strict=False)  # a shared weight is stored under its first name only
     except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:

@@ -1,4 +1,8 @@
-"""One format for each matrix: a knapsack problem with several choices for each item, solved exactly."""
+"""Making one choice for each item within budgets: the multiple-choice knapsack problem, as an integer program.
+
+An item may be a layer, and its choices its number formats. A greedy search would take the best value for its price
+first, which can leave no room for one large, sensitive layer.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,61 +10,104 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 
-from shrinker.passes.rounding.store import FORMATS
+CostTable = Mapping[str, Mapping[str, float]]
+"""A number for each item and each of its choices. Items may have different choices."""
+Allocation = dict[str, str]
+"""The choice for each item."""
 
-Prices = Mapping[str, Mapping[str, float]]
-"""By matrix and by format."""
+_MOST_SOLVER_SECONDS = 10  # after which the best allocation so far is taken
+_OVERRUN_WEIGHT = 1e3  # against costs that add up to less than 1, which then only break ties
+_OVERRUN_PRECISION = 1e-3
 
 
 @dataclass(frozen=True)
 class Budget:
-    prices: Prices
-    most: float
+    """A limit on one resource, such as bytes or milliseconds."""
+
+    usage: CostTable
+    limit: float
     fixed: float = 0
-    """What is paid whatever the formats are."""
+    """What is used whatever the choices are."""
+
+    def fraction_used(self, allocation: Mapping[str, str]) -> float:
+        """Return how much of the limit an allocation uses. Above 1 it does not fit."""
+        return (total(self.usage, allocation) + self.fixed) / self.limit
 
 
-def total(prices: Prices, formats: Mapping[str, str]) -> float:
-    return sum(prices[name][format] for name, format in formats.items())
+def total(table: CostTable, allocation: Mapping[str, str]) -> float:
+    """Return the sum of the table's entries for the chosen options."""
+    return sum(table[item][choice] for item, choice in allocation.items())
 
 
-def least_costly(costs: Prices, budgets: Sequence[Budget]) -> dict[str, str] | None:
-    """The least divergence within every budget, or None if nothing fits."""
-    return _solve(costs, budgets, stretch=(1, 1), weight=0)
-
-
-def nearest(costs: Prices, most_cost: float, budgets: Sequence[Budget]) -> dict[str, str] | None:
-    """Within `most_cost`, the mix for which the budgets would have to stretch least, or could shrink most."""
-    return _solve(costs, budgets, stretch=(0, np.inf), weight=1e3, most_cost=most_cost)
-
-
-def _solve(
-    costs: Prices, budgets: Sequence[Budget], stretch: tuple[float, float], weight: float, most_cost: float = np.inf
-) -> dict[str, str] | None:
-    """The unknowns are a 0 or 1 for each matrix and format, and last the factor by which the budgets stretch."""
-    names, choices = list(costs), len(costs) * len(FORMATS)
-
-    def row(prices: Prices) -> np.ndarray:
-        return np.array([prices[name][format] for name in names for format in FORMATS], dtype=float)
-
-    scale = row(costs).sum() or 1
-    one_each = np.kron(np.eye(len(names)), np.ones(len(FORMATS)))
-    rules = [
-        LinearConstraint(np.c_[one_each, np.zeros(len(names))], 1, 1),
-        LinearConstraint(np.r_[row(costs) / scale, 0], ub=most_cost / scale),
-        # A hair is kept back for the solver's tolerance.
-        *(LinearConstraint(np.r_[row(b.prices) / b.most, -1], ub=-b.fixed / b.most - 2e-6) for b in budgets),
-    ]
-    limits = Bounds(np.r_[np.zeros(choices), stretch[0]], np.r_[np.ones(choices), stretch[1]])
-    solved = milp(
-        np.r_[row(costs) / scale, weight],
-        constraints=rules,
-        integrality=np.r_[np.ones(choices), 0],
-        bounds=limits,
-        options={"mip_rel_gap": 1e-3, "time_limit": 10},
+def allocate(costs: CostTable, budgets: Sequence[Budget]) -> Allocation | None:
+    """Return the allocation of the least total cost within every budget, or None if none fits."""
+    variables = _Variables(costs)
+    constraints = []
+    for budget in budgets:
+        available = budget.limit - budget.fixed - total(budget.usage, variables.defaults)
+        constraints.append(LinearConstraint(variables.changes(budget.usage), ub=available))
+    constraints.append(LinearConstraint(variables.alternatives_by_item(), ub=1))
+    cost_changes = variables.changes(costs)
+    solution = milp(
+        cost_changes / (np.abs(cost_changes).max() or 1),  # the solver's tolerances are absolute
+        constraints=constraints,
+        integrality=1,
+        bounds=Bounds(0, 1),
+        options={"time_limit": _MOST_SOLVER_SECONDS},
     )
-    if solved.x is None:
-        return None
-    return {
-        name: FORMATS[each.argmax()] for name, each in zip(names, solved.x[:-1].reshape(len(names), -1), strict=True)
-    }
+    return None if solution.x is None else variables.allocation(solution.x)
+
+
+def allocate_within_cost(costs: CostTable, most_cost: float, budgets: Sequence[Budget]) -> Allocation | None:
+    """Return the allocation within `most_cost` whose fullest budget is least full, or None if all cost more.
+
+    It may exceed the budgets. The program has one further variable, the largest fraction of a budget that is used.
+    """
+    variables = _Variables(costs)
+    scale = sum(sum(choices.values()) for choices in costs.values()) or 1
+    cost_changes = variables.changes(costs) / scale
+    available = (most_cost - total(costs, variables.defaults)) / scale
+    constraints = [
+        LinearConstraint(np.pad(variables.alternatives_by_item(), [(0, 0), (0, 1)]), ub=1),
+        LinearConstraint(np.append(cost_changes, 0), ub=available),
+    ]
+    for budget in budgets:
+        fraction_changes = variables.changes(budget.usage) / budget.limit
+        default_fraction = budget.fraction_used(variables.defaults)
+        constraints.append(LinearConstraint(np.append(fraction_changes, -1), ub=-default_fraction))
+    ones = np.ones(len(cost_changes))
+    solution = milp(
+        np.append(cost_changes, _OVERRUN_WEIGHT),
+        constraints=constraints,
+        integrality=np.append(ones, 0),
+        bounds=Bounds(0, np.append(ones, np.inf)),
+        options={"mip_rel_gap": _OVERRUN_PRECISION, "time_limit": _MOST_SOLVER_SECONDS},
+    )
+    return None if solution.x is None else variables.allocation(solution.x[:-1])
+
+
+class _Variables:
+    """An item's first choice is its default. Each other choice has a variable, which is 1 if it is taken instead."""
+
+    def __init__(self, costs: CostTable) -> None:
+        self.defaults: Allocation = {}
+        self._alternatives: list[tuple[str, str]] = []
+        for item, choices in costs.items():
+            default, *others = choices
+            self.defaults[item] = default
+            self._alternatives += [(item, choice) for choice in others]
+
+    def changes(self, table: CostTable) -> np.ndarray:
+        """Return what each variable adds to the table's total when it is 1."""
+        changes = [table[item][choice] - table[item][self.defaults[item]] for item, choice in self._alternatives]
+        return np.array(changes, dtype=float)
+
+    def alternatives_by_item(self) -> np.ndarray:
+        """Return a matrix, items x variables, that counts how many of each item's alternatives are taken."""
+        owners = np.array([item for item, _ in self._alternatives])
+        return np.array([owners == item for item in self.defaults], dtype=float)
+
+    def allocation(self, values: np.ndarray) -> Allocation:
+        """Return the choices that the solver's values stand for."""
+        taken = [alternative for alternative, value in zip(self._alternatives, values, strict=True) if value > 0.5]
+        return self.defaults | dict(taken)

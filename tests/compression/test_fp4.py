@@ -21,7 +21,8 @@ def test_a_convolutions_blocks_run_along_its_input_channels(format):
 
 
 def test_inputs_are_rounded_in_blocks_of_channels():
-    layer, x = nn.Conv2d(16, 4, 1), torch.randn(2, 16, 3, 3)
+    layer = nn.Conv2d(16, 4, 1)
+    x = torch.randn(2, 16, 3, 3)
     rounded = fp4.round_to(x.permute(0, 2, 3, 1), "nvfp4").permute(0, 3, 1, 2)
     torch.testing.assert_close(fp4.quantize(layer, "nvfp4", x)(x), fp4.quantize(layer, "nvfp4")(rounded))
 

@@ -37,12 +37,12 @@ def test_a_layer_of_zeros_stays_one(rank):
 
 
 @pytest.mark.parametrize("method", ["svd", "tucker"])
-@pytest.mark.parametrize("share", [30, 50, 90])
-def test_ranks_fill_the_budget_without_passing_it(method, share):
+@pytest.mark.parametrize("percent", [30, 50, 90])
+def test_ranks_fill_the_budget_without_passing_it(method, percent):
     model = ResNet(depth=8, seed=0).eval()
     before = copy.deepcopy(model)
-    factored = low_rank.factor(model, low_rank.choose_ranks(model, f"{share}%", method=method))
-    assert share - 5 < 100 * measure.count_flops(factored) / measure.count_flops(model) <= share
+    factored = low_rank.factor(model, low_rank.choose_ranks(model, f"{percent}%", method=method))
+    assert percent - 5 < 100 * measure.count_flops(factored) / measure.count_flops(model) <= percent
     assert same_weights(model, before)
 
 

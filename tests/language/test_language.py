@@ -71,9 +71,10 @@ def test_distilling_a_packed_model_trains_its_norms_alone_and_ignores_the_labels
     packed = fp4.pack(fp4.quantize(model))
     other_labels = replace(text, train=replace(text.train, labels=0 * text.train.labels))
     first, second = (
-        distill(packed, model, each, RECIPE, temperature=1, label_weight=0) for each in (text, other_labels)
+        distill(packed, model, data, RECIPE, temperature=1, label_weight=0) for data in (text, other_labels)
     )
-    before, after = packed.state_dict(), first.model.state_dict()
+    before = packed.state_dict()
+    after = first.model.state_dict()
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert changed == {name for name in before if "norm" in name}
     assert first.history == second.history
@@ -124,7 +125,6 @@ def test_a_folder_without_its_tokenizer_or_without_a_weight_is_refused(tmp_path)
 
 
 def test_the_real_model_packs_three_times_smaller_and_still_reads(tmp_path):
-    """The one test that uses the Hub."""
     try:
         model, tokenizer = language.load_language_model(SMOLLM2)
     except CourseError as error:
@@ -135,19 +135,22 @@ def test_the_real_model_packs_three_times_smaller_and_still_reads(tmp_path):
     formats = {name: "int8" if "embed" in name else "nvfp4" for name in fp4.layers(model)}
     packed = fp4.pack(fp4.quantize(model, formats))
     language.save_packed(packed, tmp_path / "model")
-    original, after = (language.perplexity(each, test) for each in (model, packed))
+    original = language.perplexity(model, test)
+    after = language.perplexity(packed, test)
     assert original < after < 1.4 * original < 60
     assert language.perplexity(language.load_packed(tmp_path / "model"), test) == after
     assert 2 * measure.count_parameters(model) / (tmp_path / "model").stat().st_size > 3
 
 
 def test_the_evaluator_scores_perplexity_divergence_and_repeated_words():
-    model, tokenizer = tiny_llamas.model(), tiny_llamas.tokenizer()
-    words = [tokenizer.convert_tokens_to_ids(each) for each in ("Ġobject", "Ġthe", "Ġvalue")]
+    model = tiny_llamas.model()
+    tokenizer = tiny_llamas.tokenizer()
+    words = [tokenizer.convert_tokens_to_ids(word) for word in ("Ġobject", "Ġthe", "Ġvalue")]
     window = torch.tensor([[*words, *words, words[0]]])
     split = TextSplit(window[:, :-1], window[:, 1:])
     evaluate = language.Evaluator(model, tokenizer, split)
-    same, logits = evaluate(model), model(split.tokens).detach()
+    same = evaluate(model)
+    logits = model(split.tokens).detach()
     assert same.perplexity == pytest.approx(language.perplexity(model, split)) and abs(same.divergence) < 1e-6
     model.network.lm_head.weight.data.zero_()
     always_object = F.one_hot(torch.full((1, 6), words[0]), 512).float()

@@ -1,4 +1,4 @@
-"""A Llama-family model as its parts, each of which is read only when it is needed."""
+"""A Llama-family model whose weights are read one at a time, so that it never has to be in memory as a whole."""
 
 import copy
 from collections.abc import Callable
@@ -12,15 +12,20 @@ from torch import Tensor, nn
 
 from shrinker.core import CourseError
 from shrinker.core.errors import cause_of, raise_if_out_of_resources
-from shrinker.layers.grids import GROUP
+from shrinker.layers.grids import GROUP_SIZE
 from shrinker.loading.language.model import import_transformers
 
 ARCHITECTURES = {"LlamaForCausalLM": "llama", "MistralForCausalLM": "llama", "Qwen2ForCausalLM": "qwen2"}
-"""transformers' names, and llama.cpp's."""
-EMBEDDING, LAST_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+"""llama.cpp's names, by transformers' names."""
+EMBEDDING = "model.embed_tokens.weight"
+LAST_NORM = "model.norm.weight"
+HEAD = "lm_head.weight"
+
+Shapes = dict[str, tuple[int, ...]]
 
 
-def require_family(architecture: str, name: str) -> None:
+def require_llama_family(architecture: str, name: str) -> None:
+    """Refuse an architecture that is not in ARCHITECTURES."""
     if architecture not in ARCHITECTURES:
         raise CourseError(
             f"{name} is a {architecture}, which the course cannot write as GGUF.\n"
@@ -28,104 +33,125 @@ def require_family(architecture: str, name: str) -> None:
         )
 
 
+def block_path(index: int) -> str:
+    """Return transformers' name for a block."""
+    return f"model.layers.{index}"
+
+
+def is_in_block(name: str) -> bool:
+    """Return whether a weight belongs to a block, unlike the embedding, the last norm and the head."""
+    return ".layers." in name
+
+
 class Llama:
-    """`read(name)` gives a weight by transformers' name for it. Everything is computed on the CPU, in float32."""
+    """A model's config, and `read(name)`, which returns a weight by transformers' name for it.
+
+    Everything is computed on the CPU, in float32. A config that llama.cpp would compute differently is refused.
+    """
 
     def __init__(self, config: Any, read: Callable[[str], Tensor]) -> None:
-        self.config, self.read = config, read
-        with torch.device("meta"):
+        self.config = config
+        self.read = read
+        with torch.device("meta"):  # the modules, without their weights
             self.skeleton = import_transformers().AutoModelForCausalLM.from_config(
                 copy.deepcopy(config), attn_implementation="sdpa"
             )
-        require_family(type(self.skeleton).__name__, "This model")
-        self.shapes = {name: tuple(each.shape) for name, each in self.skeleton.named_parameters()}
+        require_llama_family(type(self.skeleton).__name__, "This model")
+        self.shapes: Shapes = {name: tuple(weight.shape) for name, weight in self.skeleton.named_parameters()}
         self.matrices = [name for name, shape in self.shapes.items() if len(shape) == 2]
         self.head = EMBEDDING if config.tie_word_embeddings else HEAD
         self.depth: int = config.num_hidden_layers
         # llama.cpp lets these architectures attend to everything, which is the same only inside a sliding window.
         self.context: int = getattr(config, "sliding_window", None) or config.max_position_embeddings
-        self._require_what_llama_cpp_computes()
+        if feature := self._unsupported_feature():
+            raise CourseError(f"This model has {feature}, which the course cannot write as GGUF.\nName another model.")
 
-    def _require_what_llama_cpp_computes(self) -> None:
-        config, widths = self.config, {self.shapes[name][1] for name in self.matrices}
-        rope = config.rope_parameters["rope_type"]
-        faults = {
-            f"widths that are not multiples of {GROUP}": any(width % GROUP for width in widths),
-            f"the activation {config.hidden_act}": config.hidden_act != "silu",
-            f"{rope} scaling of its positions": rope not in ("default", "linear", "llama3"),
-            "weights that are quantized already": getattr(config, "quantization_config", None),
-        }
-        if fault := next((fault for fault, has_it in faults.items() if has_it), None):
-            raise CourseError(f"This model has {fault}, which the course cannot write as GGUF.\nName another model.")
+    def _unsupported_feature(self) -> str | None:
+        """Describe what a GGUF file could not reproduce of this model, if anything."""
+        rope_type = self.config.rope_parameters["rope_type"]
+        if any(self.shapes[name][1] % GROUP_SIZE for name in self.matrices):
+            return f"widths that are not multiples of {GROUP_SIZE}"
+        if self.config.hidden_act != "silu":
+            return f"the activation {self.config.hidden_act}"
+        if rope_type not in ("default", "linear", "llama3"):
+            return f"{rope_type} scaling of its positions"
+        if getattr(self.config, "quantization_config", None):
+            return "weights that are quantized already"
+        return None
 
-    def require_weights(self, found: dict[str, tuple[int, ...]]) -> None:
-        if wrong := [name for name, shape in self.shapes.items() if found.get(name) != shape]:
-            raise CourseError(
-                f"The weight {wrong[0]} is missing, or has not the shape that the model's config describes.\n"
-                "Give a whole float model. After pruning one, set its config's depth and widths to match."
-            )
-
-    def weight(self, name: str) -> Tensor:
+    def float_weight(self, name: str) -> Tensor:
+        """Return a copy of a weight in float32."""
         return self.read(name).detach().to("cpu", torch.float32, copy=True)
 
-    def part(self, path: str) -> Any:
-        """A frozen copy of a submodule."""
+    def load_module(self, path: str) -> Any:
+        """Return a frozen copy of a submodule, with its weights."""
         module = copy.deepcopy(self.skeleton.get_submodule(path))
-        module.load_state_dict({name: self.weight(f"{path}.{name}") for name in module.state_dict()}, assign=True)
+        weights = {name: self.float_weight(f"{path}.{name}") for name in module.state_dict()}
+        module.load_state_dict(weights, assign=True)
         return module.eval().requires_grad_(False)
 
     def embed(self, tokens: Tensor) -> Tensor:
+        """Return the first block's input."""
         return self.read(EMBEDDING).detach().cpu()[tokens].float()
 
     @cached_property
-    def rotary(self) -> Any:
+    def rotary_embedding(self) -> Any:
+        """transformers' module for RoPE. The skeleton's has no values."""
         return type(self.skeleton.model.rotary_emb)(self.config)
 
-    def through(self, block: nn.Module, hidden: Tensor) -> Tensor:
-        angles = self.rotary(hidden, torch.arange(hidden.shape[1])[None])
-        output: Tensor = block(hidden, attention_mask=None, position_embeddings=angles)  # no mask means causal
+    def run_block(self, block: nn.Module, hidden: Tensor) -> Tensor:
+        """Return a block's output for hidden states of shape windows x length x width."""
+        positions = torch.arange(hidden.shape[1])[None]
+        rotations = self.rotary_embedding(hidden, positions)
+        output: Tensor = block(hidden, attention_mask=None, position_embeddings=rotations)  # no mask means causal
         return output
 
 
-def block_path(index: int) -> str:
-    return f"model.layers.{index}"
-
-
 def from_network(network: Any) -> Llama:
-    require_family(type(network).__name__, "This model")
+    """Return a model that reads the weights of transformers' `network`."""
+    require_llama_family(type(network).__name__, "This model")
     weights = network.state_dict()
-    return _whole_model(network.config, weights.__getitem__, {name: tuple(weights[name].shape) for name in weights})
+    shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
+    return _checked_model(network.config, lambda name: weights[name], shapes)
 
 
 def from_files(config: Any, files: list[Path]) -> Llama:
-    """A file is opened anew for each weight, so that the pages which were read do not stay mapped."""
-
-    def read(name: str) -> Tensor:
-        with safe_open(places[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-            return tensor
-
-    places, shapes = {}, {}
+    """Return a model that reads its weights from safetensors files."""
+    file_of = {}
+    shapes = {}
     for path in files:
         try:
             with safe_open(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118
-                    places[name], shapes[name] = path, tuple(file.get_slice(name).get_shape())
+                    file_of[name] = path
+                    shapes[name] = tuple(file.get_slice(name).get_shape())
         except (OSError, SafetensorError) as error:
             raise_if_out_of_resources(error)
             raise CourseError(f"{path} cannot be read ({cause_of(error)}).\nCopy or download it again.") from error
-    return _whole_model(config, read, shapes)
+
+    def read(name: str) -> Tensor:
+        # The file is opened for each weight, so that the pages which were read do not stay mapped.
+        with safe_open(file_of[name], "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+            return tensor
+
+    return _checked_model(config, read, shapes)
 
 
-def _whole_model(config: Any, read: Callable[[str], Tensor], shapes: dict[str, tuple[int, ...]]) -> Llama:
-    """Build the model as transformers does, which believes the weights where the config says "tied"."""
-    if config.tie_word_embeddings and HEAD in shapes:
-        if EMBEDDING not in shapes:  # of two tied weights, safetensors may keep either name
-            renamed = {EMBEDDING if name == HEAD else name: shape for name, shape in shapes.items()}
-            return _whole_model(config, lambda name: read(HEAD if name == EMBEDDING else name), renamed)
+def _checked_model(config: Any, read: Callable[[str], Tensor], stored_shapes: Shapes) -> Llama:
+    """Return the model, and refuse missing weights. As in transformers, a head with values of its own is not tied."""
+    if config.tie_word_embeddings and HEAD in stored_shapes:
+        if EMBEDDING not in stored_shapes:  # of two tied weights, safetensors may keep either name
+            renamed = {EMBEDDING if name == HEAD else name: shape for name, shape in stored_shapes.items()}
+            return _checked_model(config, lambda name: read(HEAD if name == EMBEDDING else name), renamed)
         if not torch.equal(read(HEAD), read(EMBEDDING)):
             config = copy.deepcopy(config)
             config.tie_word_embeddings = False
     model = Llama(config, read)
-    model.require_weights(shapes)
+    for name, shape in model.shapes.items():
+        if stored_shapes.get(name) != shape:
+            raise CourseError(
+                f"The weight {name} is missing, or does not have the shape that the model's config describes.\n"
+                "Give a whole float model. After pruning one, set its config's depth and widths to match."
+            )
     return model

@@ -1,4 +1,4 @@
-"""Training records in JSON or JSON Lines, such as chats, as the text that a model reads."""
+"""Turning training records in JSON or JSON Lines, such as chats, into the text that a model reads."""
 
 import json
 import re
@@ -17,12 +17,15 @@ _ANSWER_KEYS = ("completion", "response", "output", "answer", "chosen")
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
 _OPENS_AS_A_CHAT = re.compile(r'[\s\[{]+.{0,200}?"(messages|conversations?|role|from)"\s*:', re.DOTALL)
 _NOT_SPACE = re.compile(r"\S")
+_MOST_FIELDS_SHOWN = 6
 
 Message = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Chat:
+    """A conversation, with its messages in transformers' form."""
+
     messages: list[Message]
     tools: Any = None
     needs_template: bool = True
@@ -30,13 +33,16 @@ class Chat:
 
 
 def holds_records(text: str, path: Path) -> bool:
-    """Tell whether a file begins with a chat or another known record, whatever its suffix is."""
+    """Return whether a file begins with a chat or another known record, whatever its suffix is."""
     is_json = path.suffix.lower() in SUFFIXES
     try:
         first = next(_records(text), None)
     except (ValueError, RecursionError):
         return is_json and bool(_OPENS_AS_A_CHAT.match(text))  # a damaged file must be reported, not skipped
-    return isinstance(_understood(first), Chat) or (is_json and isinstance(first, dict) and bool(_understood(first)))
+    parsed = _parse_record(first)
+    if isinstance(parsed, Chat):
+        return True
+    return is_json and isinstance(first, dict) and bool(parsed)
 
 
 def records_as_text(text: str, path: Path, tokenizer: Any) -> str:
@@ -50,59 +56,84 @@ def records_as_text(text: str, path: Path, tokenizer: Any) -> str:
         ) from error
     texts = []
     for number, record in enumerate(records, 1):
-        understood, where = _understood(record), f"Record {number} of {path}"
-        if understood is None:
-            fields = f" (its fields: {', '.join(list(record)[:6])})" if isinstance(record, dict) else ""
+        parsed = _parse_record(record)
+        where = f"Record {number} of {path}"
+        if parsed is None:
+            fields = ""
+            if isinstance(record, dict):
+                fields = f" (its fields: {', '.join(list(record)[:_MOST_FIELDS_SHOWN])})"
             raise CourseError(
                 f"{where} is neither a chat nor a text{fields}.\n"
                 'Give each record "messages", "conversations", "prompt" and "completion", or "text". '
                 "To use the file as it is, rename it to .txt."
             )
-        texts.append(_rendered(understood, tokenizer, where) if isinstance(understood, Chat) else f"{understood}\n\n")
+        texts.append(_render(parsed, tokenizer, where) if isinstance(parsed, Chat) else f"{parsed}\n\n")
     # JSON can hold half of an emoji, on which tokenizers fail.
     return "".join(texts).encode(errors="ignore").decode()
 
 
 def _records(text: str) -> Iterator[Any]:
     """Yield the records of JSON Lines, of a JSON array, or of an object that wraps such an array."""
-    decoder, position = json.JSONDecoder(strict=False), 0
-    loose: list[Message] = []  # a log with one message on each line is one chat
+    decoder = json.JSONDecoder(strict=False)
+    position = 0
+    single_messages: list[Message] = []  # a log with one message on each line is one chat
     while start := _NOT_SPACE.search(text, position):
         value, position = decoder.raw_decode(text, start.start())
         if _message(value):
-            loose.append(value)
-        elif _understood(value) is not None:
+            single_messages.append(value)
+        elif _parse_record(value) is not None:
             yield value
-        elif isinstance(value, dict):
-            arrays = (item for item in value.values() if isinstance(item, list) and item)
-            yield from next((array for array in arrays if isinstance(array[0], dict)), [value])
         else:
-            yield from value if isinstance(value, list) else [value]
-    if loose:
-        yield loose
+            yield from _unwrap(value)
+    if single_messages:
+        yield single_messages
 
 
-def _understood(record: Any) -> Chat | str | None:
+def _unwrap(value: Any) -> list[Any]:
+    """Return the records in an array, or in an object's first array of objects. Any other value is one record."""
+    if isinstance(value, list):
+        return value
+    if isinstance(value, dict):
+        for field in value.values():
+            if isinstance(field, list) and field and isinstance(field[0], dict):
+                return field
+    return [value]
+
+
+def _parse_record(record: Any) -> Chat | str | None:
     """Return a record as a chat or as plain text, or None if its form is unknown."""
     if isinstance(record, str):
         return record
     if not isinstance(record, dict):
-        return Chat(messages) if (messages := _messages(record)) else None
-    system = record.get("system") or record.get("system_prompt")
-    opening = [{"role": "system", "content": system}] if isinstance(system, str) else []
-    tools = _decoded(record.get("tools")) or None
+        messages = _messages(record)
+        return Chat(messages) if messages else None
+    if chat := _parse_chat(record):
+        return chat
+    return next((record[key] for key in ("text", "content") if isinstance(record.get(key), str)), None)
 
+
+def _parse_chat(record: dict[str, Any]) -> Chat | None:
+    """Return the chat in a record: prompt messages and an answer, a list of messages, or a question and answer."""
+    system_prompt = record.get("system") or record.get("system_prompt")
+    system = [{"role": "system", "content": system_prompt}] if isinstance(system_prompt, str) else []
+    tools = _decoded(record.get("tools")) or None
     answer = next((record[key] for key in _ANSWER_KEYS if record.get(key) is not None), None)
-    if (before := _messages(record.get("prompt"))) and answer is not None:
-        return Chat([*opening, *before, *(_messages(answer) or [{"role": "assistant", "content": str(answer)}])], tools)
+
+    prompt = _messages(record.get("prompt"))
+    if prompt and answer is not None:
+        reply = _messages(answer) or [{"role": "assistant", "content": str(answer)}]
+        return Chat([*system, *prompt, *reply], tools)
+
     for key in _CHAT_KEYS:
         if messages := _messages(_decoded(record.get(key))):
-            return Chat(messages if messages[0]["role"] == "system" else [*opening, *messages], tools)
+            has_system = messages[0]["role"] == "system"
+            return Chat(messages if has_system else [*system, *messages], tools)
+
     questions = [record[key] for key in _QUESTION_KEYS if isinstance(record.get(key), str) and record[key]]
     if questions and isinstance(answer, str | int | float):
         pair = [{"role": "user", "content": "\n\n".join(questions)}, {"role": "assistant", "content": str(answer)}]
-        return Chat([*opening, *pair], tools, needs_template=False)
-    return next((record[key] for key in ("text", "content") if isinstance(record.get(key), str)), None)
+        return Chat([*system, *pair], tools, needs_template=False)
+    return None
 
 
 def _decoded(value: Any) -> Any:
@@ -114,13 +145,17 @@ def _decoded(value: Any) -> Any:
 
 
 def _messages(turns: Any) -> list[Message] | None:
+    """Return a list of turns in transformers' form, or None if `turns` is anything else."""
     messages = [_message(turn) for turn in turns] if isinstance(turns, list) else []
     return messages if messages and all(messages) else None
 
 
 def _message(turn: Any) -> Message:
     """Return a turn in transformers' form, from that form or ShareGPT's. It is empty if `turn` is no message."""
-    if not isinstance(turn, dict) or not isinstance(role := turn.get("role") or turn.get("from"), str):
+    if not isinstance(turn, dict):
+        return {}
+    role = turn.get("role") or turn.get("from")
+    if not isinstance(role, str):
         return {}
     content = turn.get("content", turn.get("value"))
     if isinstance(content, list):  # parts, of which some may be images
@@ -132,12 +167,15 @@ def _message(turn: Any) -> Message:
     return others | {"role": _ROLES.get(role.lower(), role.lower()), "content": "" if content is None else str(content)}
 
 
-def _rendered(chat: Chat, tokenizer: Any, where: str) -> str:
+def _render(chat: Chat, tokenizer: Any, where: str) -> str:
+    """Return a chat as the model reads it. `where` names the record in a message."""
     has_template = bool(getattr(tokenizer, "chat_template", None))
     if tokenizer is None or not (has_template or chat.needs_template):
         contents = [message["content"] for message in chat.messages]
-        is_spaced = contents[-1][:1].isspace() or "".join(contents[:-1])[-1:].isspace()
-        return ("" if is_spaced else "\n").join(contents) + "\n\n"
+        prompt = "".join(contents[:-1])
+        completion = contents[-1]
+        separator = "" if prompt[-1:].isspace() or completion[:1].isspace() else "\n"
+        return separator.join(contents) + "\n\n"
     if not has_template:
         raise CourseError(
             f"{where} is a chat, and this model's tokenizer has no chat template.\n"

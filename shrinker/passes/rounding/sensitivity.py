@@ -1,4 +1,4 @@
-"""The KL divergence that each matrix would add in each format, from one backward pass.
+"""Predicting the KL divergence that each matrix would add in each format, from one backward pass.
 
 To second order it is half the mean square of the change in the log-likelihood, with labels that are drawn from the
 model itself (the Fisher information). At a token, that change is the gradient at the layer's output times its error.
@@ -12,65 +12,95 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from shrinker.core.hooks import watching
-from shrinker.layers.grids import Stored
+from shrinker.layers.grids import CHUNK_ROWS, EncodedTensor
 from shrinker.loading.language.parts import EMBEDDING, Llama, block_path
-from shrinker.passes.rounding.calibration import advance
+from shrinker.passes.rounding.calibration import forward_in_place
 
-Costs = dict[str, dict[str, float]]
-"""In nats for a token, by matrix and by format."""
-VersionsOf = Callable[[str], Mapping[str, Stored]]
+Divergences = dict[str, dict[str, float]]
+"""In nats, by matrix and by format."""
+EncodingsOf = Callable[[str], Mapping[str, EncodedTensor]]
+"""Returns a matrix in each format, by its name."""
 
 
-def predicted_costs(
-    model: Llama, tokens: Tensor, block_at: Callable[[int], nn.Module], versions: VersionsOf, seed: int
-) -> Costs:
-    """`block_at(index)` is the float block that was rounded. Only the blocks' inputs are kept between the passes."""
-    hidden, inputs = model.embed(tokens), []
+def predict_divergences(
+    model: Llama, tokens: Tensor, load_block: Callable[[int], nn.Module], encodings_of: EncodingsOf, seed: int
+) -> Divergences:
+    """Return the divergence per token that rounding one matrix alone would add.
+
+    `load_block(index)` returns the float block that was rounded. Only one block is in memory at a time: the forward
+    pass keeps each block's input, and the backward pass runs the block again.
+    """
+    hidden = model.embed(tokens)
+    block_inputs = []
     for index in range(model.depth):
-        inputs.append(hidden.clone())
-        advance(model, block_at(index), hidden, measuring=False)
-    sums: Costs = defaultdict(lambda: defaultdict(float))
-    gradient = _back_through_head(model, hidden, versions(model.head), sums[model.head], seed)
+        block_inputs.append(hidden.clone())
+        forward_in_place(model, load_block(index), hidden)
+
+    sums: Divergences = defaultdict(lambda: defaultdict(float))
+    gradient = _backward_through_head(model, hidden, encodings_of(model.head), sums[model.head], seed)
     for index in reversed(range(model.depth)):
-        _back_through_block(model, block_at(index), block_path(index), inputs.pop(), gradient, versions, sums)
-    for format, stored in versions(EMBEDDING).items():
-        errors = stored.values(tokens.flatten()) - model.embed(tokens.flatten())
-        sums[EMBEDDING][format] += _half_square(gradient.flatten(0, 1), errors)
-    return {name: {format: each / tokens.numel() for format, each in sums[name].items()} for name in model.matrices}
+        path = block_path(index)
+        _backward_through_block(model, load_block(index), path, block_inputs.pop(), gradient, encodings_of, sums)
+    for format, encoded in encodings_of(EMBEDDING).items():
+        errors = encoded.decode(tokens.flatten()) - model.embed(tokens.flatten())
+        sums[EMBEDDING][format] += _second_order_divergence(gradient.flatten(0, 1), errors)
+
+    divergences = {}
+    for name in model.matrices:
+        divergences[name] = {format: value / tokens.numel() for format, value in sums[name].items()}
+    return divergences
 
 
-def _back_through_head(
-    model: Llama, hidden: Tensor, versions: Mapping[str, Stored], sums: dict[str, float], seed: int
+def _backward_through_head(
+    model: Llama, hidden: Tensor, encodings: Mapping[str, EncodedTensor], sums: dict[str, float], seed: int
 ) -> Tensor:
-    """The head's own divergence is measured exactly."""
-    norm, head, gradients = model.part("model.norm"), Stored("F32", model.read(model.head)), []
+    """Return the gradient at the last block's output, and add the head's own, exact divergences to `sums`."""
+    norm = model.load_module("model.norm")
+    head = EncodedTensor("F32", model.read(model.head))
     generator = torch.Generator().manual_seed(seed)
+    gradients = []
     for window in hidden:
         normed = norm(window.requires_grad_())
         with torch.no_grad():
-            chances = head.times(normed).softmax(dim=-1)
-            for format, stored in versions.items():
-                sums[format] += F.kl_div(stored.times(normed).log_softmax(dim=-1), chances, reduction="sum").item()
-            chances[torch.arange(len(chances)), chances.multinomial(1, generator=generator)[:, 0]] -= 1
-            pieces = zip(chances.split(4096, dim=1), head.data.split(4096), strict=True)
-            at_norm = torch.stack([share @ rows.float() for share, rows in pieces]).sum(dim=0)
-        gradients.append(torch.autograd.grad(normed, window, at_norm)[0])
+            probabilities = head.linear(normed).softmax(dim=-1)
+            for format, encoded in encodings.items():
+                sums[format] += _summed_divergence(encoded.linear(normed), probabilities)
+            # The cross-entropy's gradient at the logits is the probabilities, less 1 at the label.
+            labels = probabilities.multinomial(1, generator=generator)[:, 0]
+            probabilities[torch.arange(len(labels)), labels] -= 1
+            chunks = zip(probabilities.split(CHUNK_ROWS, dim=1), head.data.split(CHUNK_ROWS), strict=True)
+            normed_gradient = torch.stack([columns @ rows.float() for columns, rows in chunks]).sum(dim=0)
+        (gradient,) = torch.autograd.grad(normed, window, normed_gradient)
+        gradients.append(gradient)
     return torch.stack(gradients)
 
 
-def _back_through_block(
-    model: Llama, block: nn.Module, path: str, inputs: Tensor, gradient: Tensor, versions: VersionsOf, sums: Costs
+def _backward_through_block(
+    model: Llama,
+    block: nn.Module,
+    path: str,
+    inputs: Tensor,
+    gradient: Tensor,
+    encodings_of: EncodingsOf,
+    sums: Divergences,
 ) -> None:
-    """Turns `gradient` from that of the block's output into that of its input, in place."""
-    layers = {f"{path}.{name}.weight": each for name, each in block.named_modules() if isinstance(each, nn.Linear)}
-    with watching(layers, lambda x, output: (x.detach(), output)) as seen:
-        output = model.through(block, inputs.requires_grad_())
-    at_input, *at_outputs = torch.autograd.grad(output, [inputs, *(seen[name][0][1] for name in layers)], gradient)
-    for (name, layer), at_output in zip(layers.items(), at_outputs, strict=True):
-        for format, stored in versions(name).items():
-            sums[name][format] += _half_square(at_output, seen[name][0][0] @ (stored.values() - layer.weight).T)
-    gradient.copy_(at_input)  # not sooner: the last layer's gradient is this very tensor
+    """Add the block's matrices to `sums`, and replace `gradient`, which is at its output, by that at its input."""
+    layers = {f"{path}.{name}.weight": layer for name, layer in block.named_modules() if isinstance(layer, nn.Linear)}
+    with watching(layers, lambda layer_input, layer_output: (layer_input.detach(), layer_output)) as calls:
+        output = model.run_block(block, inputs.requires_grad_())
+    layer_inputs, layer_outputs = zip(*(calls[name][0] for name in layers), strict=True)
+    input_gradient, *output_gradients = torch.autograd.grad(output, [inputs, *layer_outputs], gradient)
+    for name, layer_input, output_gradient in zip(layers, layer_inputs, output_gradients, strict=True):
+        for format, encoded in encodings_of(name).items():
+            output_errors = layer_input @ (encoded.decode() - layers[name].weight).T
+            sums[name][format] += _second_order_divergence(output_gradient, output_errors)
+    gradient.copy_(input_gradient)  # only now, because the last layer's output gradient is this very tensor
 
 
-def _half_square(gradient: Tensor, errors: Tensor) -> float:
+def _summed_divergence(logits: Tensor, reference_probabilities: Tensor) -> float:
+    return F.kl_div(logits.log_softmax(dim=-1), reference_probabilities, reduction="sum").item()
+
+
+def _second_order_divergence(gradient: Tensor, errors: Tensor) -> float:
+    """Return half the squared change of the log-likelihood, summed over the tokens."""
     return float((gradient * errors).sum(dim=-1).square().sum()) / 2

@@ -1,4 +1,4 @@
-"""From a model in memory to a GGUF file."""
+"""Saving a model that is in memory as a GGUF file."""
 
 from pathlib import Path
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 from torch import nn
 
 from shrinker.core import CourseError, progress_bar, user_path
-from shrinker.layers.grids import GRIDS, Stored
+from shrinker.layers.grids import GRIDS, EncodedTensor
 from shrinker.loading.language.model import LanguageModel
-from shrinker.loading.language.parts import from_network
+from shrinker.loading.language.parts import from_network, is_in_block
 from shrinker.loading.language.text import TextSplit
-from shrinker.passes.rounding.calibration import rounded_parts
-from shrinker.runtimes.llama_cpp.file import require_storable, write
+from shrinker.passes.rounding.calibration import round_model
+from shrinker.runtimes.llama_cpp.file import require_storable, write_gguf
 from shrinker.runtimes.llama_cpp.token_checks import check_vocabulary
 from shrinker.runtimes.llama_cpp.vocabulary import Vocabulary
 
@@ -33,20 +33,24 @@ def save_gguf(
     Weights go to the nearest level. With `calibration` windows, they are rescaled as in AWQ and rounded by GPTQ.
     A tokenizer or a template that would give other tokens in llama.cpp is refused.
     """
-    if unknown := [each for each in (format, embedding or format) if str(each).upper() not in FORMATS]:
-        raise CourseError(f"There is no format {unknown[0]!r} here.\nChoose from {', '.join(FORMATS)}.")
+    embedding = embedding or format
+    for requested in (format, embedding):
+        if str(requested).upper() not in FORMATS:
+            raise CourseError(f"There is no format {requested!r} here.\nChoose from {', '.join(FORMATS)}.")
     network = model.network if isinstance(model, LanguageModel) else model
-    parts = from_network(network)
-    vocabulary = Vocabulary.of(tokenizer, parts.config, network.generation_config)
+    llama = from_network(network)
+    vocabulary = Vocabulary.of(tokenizer, llama.config, network.generation_config)
     check_vocabulary(vocabulary)
-    stored: dict[str, Stored] = {}
-    formats = {name: (format if ".layers." in name else embedding or format).upper() for name in parts.matrices}
-    for name in parts.shapes:
-        require_storable(parts.read(name), name)
+    for name in llama.shapes:
+        require_storable(llama.read(name), name)
+
+    formats = {name: format.upper() if is_in_block(name) else embedding.upper() for name in llama.matrices}
+    rounded: dict[str, EncodedTensor] = {}
     if calibration is not None:
-        with progress_bar("rounding", parts.depth + 1, unit="block") as bar:
-            for versions in rounded_parts(parts, calibration.tokens, lambda name: (formats[name],)):
-                stored |= {name: only for name, each in versions.items() for only in each.values()}
+        with progress_bar("rounding", llama.depth + 1, unit="block") as bar:
+            for encodings in round_model(llama, calibration.tokens, lambda name: (formats[name],)):
+                for name, by_format in encodings.items():
+                    rounded[name] = by_format[formats.get(name, "F32")]
                 bar.update()
-    write(user_path(path), parts, vocabulary, formats, stored.get)
+    write_gguf(user_path(path), llama, vocabulary, formats, rounded.get)
     return user_path(path)

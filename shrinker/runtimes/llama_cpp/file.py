@@ -1,5 +1,6 @@
 """Writing a GGUF file, one tensor at a time."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -11,64 +12,77 @@ from torch import Tensor
 
 from shrinker.core import CourseError
 from shrinker.core.files import drafted
-from shrinker.layers.grids import Stored
+from shrinker.layers.grids import EncodedTensor
 from shrinker.loading.language.parts import ARCHITECTURES, Llama
-from shrinker.passes.rounding.gptq import to_nearest
+from shrinker.passes.rounding.gptq import round_to_nearest
 from shrinker.runtimes.llama_cpp.vocabulary import Vocabulary
+
+RoundedWeights = Callable[[str], EncodedTensor | None]
+"""Returns a weight by its name, or None to have it rounded to the nearest level."""
 
 
 def require_storable(weight: Tensor, name: str) -> None:
-    if not all(abs(float(each)) <= torch.finfo(torch.float16).max for each in weight.detach().aminmax()):
+    """Refuse a weight that float16 cannot hold."""
+    low, high = weight.detach().aminmax()
+    largest = torch.finfo(torch.float16).max
+    if not -largest <= float(low) <= float(high) <= largest:  # NaN fails every comparison
         raise CourseError(f"{name} holds NaN, or values too large for float16.\nLoad an intact checkpoint.")
 
 
-def write(
-    path: Path,
-    model: Llama,
-    vocabulary: Vocabulary,
-    formats: Mapping[str, str],
-    rounded: Callable[[str], Stored | None],
+def write_gguf(
+    path: Path, model: Llama, vocabulary: Vocabulary, formats: Mapping[str, str], rounded: RoundedWeights
 ) -> None:
-    """`formats` is by matrix. Where `rounded(name)` has nothing, the weight goes to the nearest level."""
+    """Write a model with the given format for each matrix. Vectors are stored in F32."""
     architecture = ARCHITECTURES[type(model.skeleton).__name__]
     writer = gguf.GGUFWriter(None, architecture)
-    _describe(writer, model, formats)
+    _add_hyperparameters(writer, model, formats)
     vocabulary.add_to(writer)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], model.depth)
-    for name, shape in model.shapes.items():
-        kind = gguf.GGMLQuantizationType[formats.get(name, "F32")]
-        row = gguf.quant_shape_to_byte_shape(shape, kind)
-        theirs = names.get_name(name, try_suffixes=(".weight", ".bias")) or name
-        writer.add_tensor_info(theirs, row, np.dtype(np.uint8), int(np.prod(row)), kind)
-    if (slowing := _slowing(model)) is not None:
-        writer.add_tensor_info("rope_freqs.weight", slowing.shape, slowing.dtype, slowing.nbytes)
+    _add_tensor_index(writer, model, architecture, formats)
+    rope_factors = _rope_frequency_factors(model)
+    if rope_factors is not None:
+        writer.add_tensor_info("rope_freqs.weight", rope_factors.shape, rope_factors.dtype, rope_factors.nbytes)
     with drafted(path) as draft:
         try:
             writer.write_header_to_file(draft)
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
             for name in model.shapes:
-                format = formats.get(name, "F32")
-                data = (rounded(name) or to_nearest(model.read(name), format)).data
+                data = (rounded(name) or round_to_nearest(model.read(name), formats.get(name, "F32"))).data
                 if architecture == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
-                    data = _in_pairs(data, _head_width(model))
+                    data = permute_for_rope(data, _head_dim(model))
                 writer.write_tensor_data(data.contiguous().numpy())
-            if slowing is not None:
-                writer.write_tensor_data(slowing)
+            if rope_factors is not None:
+                writer.write_tensor_data(rope_factors)
         finally:
             writer.close()
 
 
-def write_in_16_bits(path: Path, model: Llama, vocabulary: Vocabulary) -> None:
-    write(path, model, vocabulary, dict.fromkeys(model.matrices, "F16"), lambda _: None)
+def write_float16_gguf(path: Path, model: Llama, vocabulary: Vocabulary) -> None:
+    """Write a model with all its matrices in F16."""
+    write_gguf(path, model, vocabulary, dict.fromkeys(model.matrices, "F16"), lambda _: None)
 
 
-def _describe(writer: gguf.GGUFWriter, model: Llama, formats: Mapping[str, str]) -> None:
-    config, width = model.config, _head_width(model)
-    weights = Counter[str]()
+def weights_by_format(model: Llama, formats: Mapping[str, str]) -> Counter[str]:
+    """Return how many weights each format holds."""
+    counts: Counter[str] = Counter()
     for name, format in formats.items():
-        weights[format] += int(np.prod(model.shapes[name]))
-    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{weights.most_common(1)[0][0]}"])
+        counts[format] += math.prod(model.shapes[name])
+    return counts
+
+
+def permute_for_rope(rows: Tensor, head_dim: int) -> Tensor:
+    """Reorder the rows of a query or key projection for llama.cpp.
+
+    transformers rotates a head's channel i together with channel i + half. llama.cpp's Llama rotates neighbours.
+    """
+    return rows.reshape(-1, 2, head_dim // 2, *rows.shape[1:]).transpose(1, 2).reshape(rows.shape)
+
+
+def _add_hyperparameters(writer: gguf.GGUFWriter, model: Llama, formats: Mapping[str, str]) -> None:
+    config = model.config
+    head_dim = _head_dim(model)
+    commonest, _ = weights_by_format(model, formats).most_common(1)[0]
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{commonest}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(model.context)
@@ -77,26 +91,33 @@ def _describe(writer: gguf.GGUFWriter, model: Llama, formats: Mapping[str, str])
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(width)
-    writer.add_value_length(width)
-    writer.add_rope_dimension_count(width)
+    writer.add_key_length(head_dim)
+    writer.add_value_length(head_dim)
+    writer.add_rope_dimension_count(head_dim)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
 
 
-def _head_width(model: Llama) -> int:
+def _add_tensor_index(writer: gguf.GGUFWriter, model: Llama, architecture: str, formats: Mapping[str, str]) -> None:
+    """Announce each tensor's name, shape and format, which the header lists before any data."""
+    name_map = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], model.depth)
+    for name, shape in model.shapes.items():
+        gguf_name = name_map.get_name(name, try_suffixes=(".weight", ".bias")) or name
+        gguf_type = gguf.GGMLQuantizationType[formats.get(name, "F32")]
+        byte_shape = gguf.quant_shape_to_byte_shape(shape, gguf_type)
+        writer.add_tensor_info(gguf_name, byte_shape, np.dtype(np.uint8), math.prod(byte_shape), gguf_type)
+
+
+def _head_dim(model: Llama) -> int:
     return int(model.skeleton.model.layers[0].self_attn.head_dim)
 
 
-def _slowing(model: Llama) -> np.ndarray | None:
-    """By how much a model that was stretched to a longer context turns each pair of channels more slowly."""
-    rope, width = model.config.rope_parameters, _head_width(model)
+def _rope_frequency_factors(model: Llama) -> np.ndarray | None:
+    """Return the factor by which RoPE scaling divides each frequency, or None for a model without such scaling."""
+    rope = model.config.rope_parameters
     if rope["rope_type"] == "default":
         return None
-    slowing: Tensor = rope["rope_theta"] ** (-torch.arange(0, width, 2) / width) / model.rotary.inv_freq
-    return slowing.float().numpy()
-
-
-def _in_pairs(rows: Tensor, head_width: int) -> Tensor:
-    """transformers rotates a head's channel i with channel i + half. llama.cpp's Llama rotates neighbours."""
-    return rows.reshape(-1, 2, head_width // 2, *rows.shape[1:]).transpose(1, 2).reshape(rows.shape)
+    head_dim = _head_dim(model)
+    unscaled_frequencies = rope["rope_theta"] ** (-torch.arange(0, head_dim, 2) / head_dim)
+    factors: Tensor = unscaled_frequencies / model.rotary_embedding.inv_freq
+    return factors.float().numpy()

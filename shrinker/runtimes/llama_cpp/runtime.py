@@ -1,25 +1,39 @@
 """llama.cpp on this machine's CPU, as a runtime of the search."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from shrinker import tuning
 from shrinker.core.allocator import release_freed_memory
-from shrinker.layers.grids import Stored
+from shrinker.layers.grids import EncodedTensor
 from shrinker.loading.language.parts import Llama
+from shrinker.passes.rounding.gptq import round_to_nearest
 from shrinker.passes.rounding.store import FORMATS
 from shrinker.runtimes.base import PrecisionPlan
-from shrinker.runtimes.llama_cpp.file import write
+from shrinker.runtimes.llama_cpp.file import RoundedWeights, write_gguf
 from shrinker.runtimes.llama_cpp.session import GgufModel
 from shrinker.runtimes.llama_cpp.vocabulary import Vocabulary
 
-RoundedWeights = Callable[[str], Stored | None]
-"""Returns a weight by its name, or None to have it rounded to the nearest level."""
-
 ORIGINAL_FORMAT = "F16"
+LONGEST_WINDOW = 256
+"""The most tokens that a file is scored on at a time."""
+
+
+class ScoringSession(GgufModel):
+    """A file that is opened for scoring. `read_head()` returns its head, also after the session is closed.
+
+    The head is not read from the file, because gguf's reader first parses the whole vocabulary into Python objects.
+    """
+
+    def __init__(self, path: Path, read_head: Callable[[], EncodedTensor]) -> None:
+        super().__init__(path, context=LONGEST_WINDOW + 1)
+        self.read_head = read_head
 
 
 class LlamaCppRuntime:
+    """Builds, opens and times GGUF files of one model. A file that it has not built is the original."""
+
     suffix = ".gguf"
     precisions: Sequence[str] = (ORIGINAL_FORMAT, *FORMATS)
     latency_unit = "ms a token"
@@ -30,17 +44,24 @@ class LlamaCppRuntime:
         self._model = model
         self._vocabulary = vocabulary
         self._threads = threads
+        self._head_readers: dict[Path, Callable[[], EncodedTensor]] = {}
 
     def build(self, source: RoundedWeights, plan: PrecisionPlan, path: Path) -> None:
         formats = {name: plan.layers.get(name, plan.default) for name in self._model.matrices}
-        write(path, self._model, self._vocabulary, formats, source)
+        write_gguf(path, self._model, self._vocabulary, formats, source)
+        self._head_readers[path] = partial(self._read_head, source, formats[self._model.head])
 
-    def open(self, path: Path) -> GgufModel:
+    def open(self, path: Path) -> ScoringSession:
         release_freed_memory()
-        return GgufModel(path)
+        read_original_head = partial(self._read_head, lambda _: None, ORIGINAL_FORMAT)
+        return ScoringSession(path, self._head_readers.get(path, read_original_head))
 
     def benchmark(self, paths: Sequence[Path], seconds: float) -> list[float]:
         return [self._ms_per_token(path, tuning.GENERATION_TIMING_FACTOR * seconds) for path in paths]
+
+    def _read_head(self, source: RoundedWeights, format: str) -> EncodedTensor:
+        name = self._model.head
+        return source(name) or round_to_nearest(self._model.read(name), format)
 
     def _ms_per_token(self, path: Path, seconds: float) -> float:
         """Return the best of several generations, since a busy moment can only slow one down."""
@@ -48,11 +69,11 @@ class LlamaCppRuntime:
         with GgufModel(path, self._threads) as model:
 
             def tokens_per_second(tokens: int) -> float:
-                return model.speed(tuning.TIMED_PROMPT_TOKENS, tokens, repeats=1).decoding
+                return model.speed(prompt=tuning.TIMED_PROMPT_TOKENS, tokens=tokens, repeats=1).decoding
 
-            affordable = seconds * tokens_per_second(tuning.FEWEST_TIMED_TOKENS)
-            room = self._model.context - tuning.TIMED_PROMPT_TOKENS - tuning.FEWEST_TIMED_TOKENS
-            tokens = min(tuning.MOST_TIMED_TOKENS, round(affordable / tuning.FEWEST_TURNS), room)
+            affordable_tokens = seconds * tokens_per_second(tuning.FEWEST_TIMED_TOKENS)
+            free_context = self._model.context - tuning.TIMED_PROMPT_TOKENS - tuning.FEWEST_TIMED_TOKENS
+            tokens = min(tuning.MOST_TIMED_TOKENS, round(affordable_tokens / tuning.FEWEST_TURNS), free_context)
             tokens = max(tuning.FEWEST_TIMED_TOKENS, tokens)
-            generations = max(tuning.FEWEST_TURNS, min(tuning.MOST_GENERATIONS, round(affordable / tokens)))
+            generations = max(tuning.FEWEST_TURNS, min(tuning.MOST_GENERATIONS, round(affordable_tokens / tokens)))
             return 1000 / max(tokens_per_second(tokens) for _ in range(generations))

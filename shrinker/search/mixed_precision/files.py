@@ -7,9 +7,9 @@ from pathlib import Path
 
 from shrinker import tuning
 from shrinker.folders.file_names import TRIALS
-from shrinker.layers.grids import Stored
-from shrinker.passes.rounding.gptq import to_nearest
-from shrinker.passes.rounding.store import Store
+from shrinker.layers.grids import EncodedTensor
+from shrinker.passes.rounding.gptq import round_to_nearest
+from shrinker.passes.rounding.store import EMBEDDING_AND_HEAD, WeightStore
 from shrinker.runtimes.base import PrecisionPlan
 from shrinker.runtimes.llama_cpp.runtime import LlamaCppRuntime
 from shrinker.search.evaluator import SHARED_FILE
@@ -17,7 +17,7 @@ from shrinker.search.trials import Trial, TrialStore
 
 _WORK_FILES = (
     "model.layers.*.safetensors",
-    "ends.*.safetensors",
+    f"{EMBEDDING_AND_HEAD}.*.safetensors",
     "validation.safetensors",
     "test.safetensors",
     f"{SHARED_FILE}.gguf",
@@ -26,16 +26,19 @@ _WORK_FILES = (
 
 @dataclass(frozen=True)
 class TrialFiles:
-    runtime: LlamaCppRuntime
-    weights: Store
+    """Builds any trial's file from the calibrated `weights`, or from the original's if the trial is plain."""
 
-    def weight(self, trial: Trial, name: str) -> Stored:
+    runtime: LlamaCppRuntime
+    weights: WeightStore
+
+    def weight(self, trial: Trial, name: str) -> EncodedTensor:
         """Return one of the trial's tensors, as its file holds it."""
         format = trial.formats.get(name, "F32")
         calibrated = None if trial.is_plain else self.weights.get(name, format)
-        return calibrated or to_nearest(self.weights.model.read(name), format)
+        return calibrated or round_to_nearest(self.weights.model.read(name), format)
 
     def build(self, trial: Trial, path: Path) -> None:
+        """Write the trial's file."""
         self.runtime.build(partial(self.weight, trial), PrecisionPlan(trial.precision, trial.formats), path)
 
 

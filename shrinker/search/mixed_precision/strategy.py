@@ -1,4 +1,4 @@
-"""Which files to try: a safe one first, and then the mixes of formats that are predicted to do best."""
+"""Choosing which files to try: a safe one first, and then the mixes of formats that are predicted to do best."""
 
 import math
 from collections import Counter
@@ -13,8 +13,9 @@ from shrinker.folders.outputs import Outputs
 from shrinker.layers.grids import stored_bytes
 from shrinker.loading.language.model import LanguageModel
 from shrinker.loading.language.parts import EMBEDDING
-from shrinker.passes.allocation import Budget, Prices, least_costly, nearest, total
+from shrinker.passes.allocation import Budget, CostTable, allocate, allocate_within_cost, total
 from shrinker.passes.rounding.store import FORMATS
+from shrinker.runtimes.llama_cpp.file import weights_by_format
 from shrinker.runtimes.llama_cpp.runtime import ORIGINAL_FORMAT
 from shrinker.search.evaluator import Evaluator
 from shrinker.search.mixed_precision.calibrating import Calibrator
@@ -30,12 +31,15 @@ ONE_FORMAT = "one format"
 
 _SMALLEST_FORMAT = FORMATS[0]
 _SAFE_FORMAT = FORMATS[-1]
+_SOLVER_TOLERANCE = 2e-6  # of the size, which is kept free so that no mix is a few bytes too large
 
 Formats = dict[str, str]
-"""By matrix."""
+"""The format of each matrix. One with several formats is called a mix."""
 
 
 class MixedPrecision:
+    """The `Strategy` for language models. It rounds once, and then lets a solver choose each matrix's format."""
+
     checkpoint_name = LANGUAGE_CHECKPOINT
 
     def __init__(self, evaluator: Evaluator, task: LanguageTask, files: TrialFiles, seed: int) -> None:
@@ -48,12 +52,15 @@ class MixedPrecision:
         self._files = files
         self._seed = seed
         self._is_out_of_time = False
-        self._state = self._store.calibration = self._store.calibration or Calibration(self._targets.minutes)
+        if self._store.calibration is None:
+            self._store.calibration = Calibration(self._targets.minutes)
+        self._state = self._store.calibration
         self._state.is_hurried |= task.is_hurried
-        for trial in self._store.trials[1:]:
+        for trial in self._store.trials[1:]:  # a store of format 1 has no steps
             trial.steps = self._steps(trial.formats, trial.is_plain)
 
     def run(self) -> None:
+        """Try plain eight bits. Unless that meets the targets, calibrate, and try mixes until one does."""
         self._evaluator.save()
         if len(self._store.trials) == 1:
             if self._evaluator.best().meets_targets or not self._has_time():
@@ -64,18 +71,20 @@ class MixedPrecision:
             return  # no mix could be more accurate
         if not self._calibrate() or not self._time_each_format():
             return
-        while len(self._own_results()) < tuning.MOST_MIXES:
+        while len(self._mix_results()) < tuning.MOST_MIXES:
             formats = self._next_mix()
             if formats is None or not self._has_time():
                 return
             self._try(formats, goal=self._targets.key)
 
     def write_checkpoint(self, trial: Trial, outputs: Outputs) -> nn.Module:
+        """Save the trial's values as a folder that transformers opens, and return that model."""
         with outputs.trainable(LANGUAGE_CHECKPOINT) as draft:
             network = write_checkpoint(self._job, partial(self._files.weight, trial), draft)
         return LanguageModel(network).eval()
 
     def advice(self, best: Result, rival: Result | None) -> list[str]:
+        """Say whether more time would help, and where the smallest format sets the limit."""
         tips = []
         least_bytes = self._fixed_bytes() + total(self._sizes(), self._uniform(_SMALLEST_FORMAT))
         is_out_of_reach = best.trial.bytes <= least_bytes or (self._targets.bytes or math.inf) < least_bytes
@@ -94,6 +103,7 @@ class MixedPrecision:
         return tips
 
     def _try(self, formats: Formats, is_plain: bool = False, goal: str = "") -> None:
+        """Build and evaluate a file. `goal` is the key of the targets, if the mix was made for them."""
         self._budget.show_activity("evaluating a file in llama.cpp")
         commonest, _ = Counter(formats.values()).most_common(1)[0]
         trial = Trial(
@@ -107,15 +117,14 @@ class MixedPrecision:
         self._evaluator.add(trial, self._budget.now())
 
     def _steps(self, formats: Formats, is_plain: bool) -> list[dict[str, str]]:
+        """Describe how a file was made, for the report."""
         steps = []
         plain_parts = self._state.plain_parts
         if not is_plain and plain_parts <= self._model.depth:
             tokens = self._job.text.calibration.tokens[: self._state.windows].numel()
             exception = f", but for the last {counted(plain_parts, 'part')}" if plain_parts else ""
             steps.append({"technique": CALIBRATED_ROUNDING, "detail": f"calibrated on {tokens:,} tokens{exception}"})
-        weights: Counter[str] = Counter()
-        for name, format in formats.items():
-            weights[format] += math.prod(self._model.shapes[name])
+        weights = weights_by_format(self._model, formats)
         if len(weights) == 1:
             return [*steps, {"technique": ONE_FORMAT, "detail": next(iter(weights))}]
         fractions = [f"{count / weights.total():.0%} {format}" for format, count in sorted(weights.items())]
@@ -125,19 +134,22 @@ class MixedPrecision:
         return dict.fromkeys(self._model.matrices, format)
 
     def _find(self, formats: Formats) -> Trial | None:
+        """Return the trial with these formats, if there is one."""
         return next((trial for trial in self._store.trials if trial.formats == formats), None)
 
-    def _own_results(self) -> list[Result]:
-        """Return those of the mixes that were made for this request."""
+    def _mix_results(self) -> list[Result]:
+        """Return the results of the mixes that were made for this request."""
         return [result for result in self._evaluator.results() if result.trial.goal == self._targets.key]
 
     @property
     def _speed_matters(self) -> bool:
+        """Whether there is a target for the speed, or none at all, which asks for the fastest file."""
         return bool(self._targets.speedup or self._targets.latency_ms or not self._targets.are_set)
 
     def _seconds_for(self, files: float) -> float:
         """Return the time for evaluating so many more files, and then for the test text and the hand-over."""
-        return self._store.original.seconds + (files + tuning.FINAL_EVALUATIONS) * self._store.trials[-1].seconds
+        evaluation_seconds = (files + tuning.FINAL_EVALUATIONS) * self._store.trials[-1].seconds
+        return evaluation_seconds + self._store.original.seconds  # the hand-over runs the original once more
 
     def _has_time(self, other_seconds: float = 0) -> bool:
         """Return whether one more file fits the budget, after other work of `other_seconds`.
@@ -154,7 +166,7 @@ class MixedPrecision:
         """Round every matrix to every format, unless an earlier call has. Return whether that is done."""
         if not self._state.costs and self._has_time():
             tokens = self._job.text.calibration.tokens
-            calibrator = Calibrator(self._evaluator, self._model, tokens, self._files.weights, self._state)
+            calibrator = Calibrator(self._evaluator, tokens, self._files.weights, self._state)
             if self._has_time(calibrator.least_seconds):
                 files = tuning.FILES_FOR_A_SPEED_TARGET if self._speed_matters else tuning.FILES_FOR_A_SIZE_TARGET
                 calibrator.run(self._seconds_for(files), self._seed)
@@ -162,7 +174,9 @@ class MixedPrecision:
 
     def _time_each_format(self) -> bool:
         """If speed matters, try a file in each format, which tells how fast that one is. Return whether all were."""
-        for format in FORMATS if self._speed_matters else ():
+        if not self._speed_matters:
+            return True
+        for format in FORMATS:
             if not self._find(self._uniform(format)):
                 if not self._has_time():
                     return False
@@ -170,45 +184,53 @@ class MixedPrecision:
         return True
 
     def _next_mix(self) -> Formats | None:
-        """Return the most accurate mix that meets the targets. If that fails, return the nearest within the limit."""
-        results = self._own_results()
+        """Return the next mix to try, or None if no new one promises a gain.
+
+        First comes the most accurate mix that meets the targets. If there is none, or it loses too much, next comes
+        the one that is nearest to the targets within the limit.
+        """
+        results = self._mix_results()
         if any(result.accepted and result.meets_targets for result in results):
             return None
         budgets = self._budgets()
         best = self._evaluator.best()
-        if self._targets.are_set and (mix := least_costly(self._state.costs, budgets)):
-            known = self._find(mix)
-            if known is None and all(result.accepted for result in results):
+        mix = allocate(self._state.costs, budgets) if self._targets.are_set else None
+        if mix is not None:
+            tried = self._find(mix)
+            if tried is None and all(result.accepted for result in results):
                 return mix
-            if known and best.meets_targets and self._evaluator.result(known).accepted:
+            if tried and best.meets_targets and self._evaluator.result(tried).accepted:
                 return None
-        mix = nearest(self._state.costs, self._most_divergence(), budgets)
+        mix = allocate_within_cost(self._state.costs, self._most_divergence(), budgets)
         if mix is None or self._find(mix):
             return None
-        predicted_cost = max((total(budget.prices, mix) + budget.fixed) / budget.most for budget in budgets)
+        predicted_cost = max(budget.fraction_used(mix) for budget in budgets)
         return mix if predicted_cost < tuning.MIX_GAIN * best.cost else None
 
     def _budgets(self) -> list[Budget]:
+        """Return the targets for the solver. Without any, a budget of 1 ms makes its fraction the latency itself."""
         budgets = []
         if self._targets.bytes:
-            budgets.append(Budget(self._sizes(), self._targets.bytes, self._fixed_bytes()))
+            most_bytes = (1 - _SOLVER_TOLERANCE) * self._targets.bytes
+            budgets.append(Budget(self._sizes(), most_bytes, self._fixed_bytes()))
         if self._speed_matters:
             most_ms = self._targets.most_ms(self._evaluator.latency(self._store.original))
             budgets.append(Budget(self._latencies(), most_ms if math.isfinite(most_ms) else 1))
         return budgets
 
-    def _sizes(self) -> Prices:
-        shapes = self._model.shapes
-        return {
-            name: {format: stored_bytes(shapes[name], format) for format in FORMATS} for name in self._model.matrices
-        }
+    def _sizes(self) -> CostTable:
+        """Return each matrix's bytes in each format."""
+        sizes = {}
+        for name in self._model.matrices:
+            sizes[name] = {format: stored_bytes(self._model.shapes[name], format) for format in FORMATS}
+        return sizes
 
     def _fixed_bytes(self) -> int:
-        """Return the size of all in a file that is not a matrix."""
+        """Return the size of a file without its matrices."""
         matrices = sum(stored_bytes(self._model.shapes[name], ORIGINAL_FORMAT) for name in self._model.matrices)
         return self._store.original.bytes - matrices
 
-    def _latencies(self) -> Prices:
+    def _latencies(self) -> CostTable:
         """Predict each matrix's time in each format, as its fraction of the file that is all in that format."""
         weights_read = {name: math.prod(self._model.shapes[name]) for name in self._model.matrices}
         if self._model.head != EMBEDDING:
@@ -221,19 +243,21 @@ class MixedPrecision:
             for name, weights in weights_read.items():
                 latencies[name][format] = self._evaluator.latency(uniform) * weights / all_weights
         # Earlier mixes show how much too low these predictions are.
-        mixes = self._own_results()
-        correction = max([1, *(mix.latency_ms / total(latencies, mix.trial.formats) for mix in mixes)])
-        correction *= tuning.MIX_LATENCY_MARGIN ** len(mixes)
-        return {name: {format: correction * ms for format, ms in row.items()} for name, row in latencies.items()}
+        mixes = self._mix_results()
+        underestimates = [mix.latency_ms / total(latencies, mix.trial.formats) for mix in mixes]
+        correction = max([1, *underestimates]) * tuning.MIX_LATENCY_MARGIN ** len(mixes)
+        for by_format in latencies.values():
+            for format in by_format:
+                by_format[format] *= correction
+        return latencies
 
     def _most_divergence(self) -> float:
         """Return the limit as a predicted KL divergence. The trial that came nearest to the limit gives the scale."""
         limit = self._targets.max_drop
-        known = [
-            result for result in self._evaluator.results() if not result.trial.is_plain and result.needed_limit > 0
-        ]
+        calibrated = [result for result in self._evaluator.results() if not result.trial.is_plain]
+        with_a_loss = [result for result in calibrated if result.needed_limit > 0]
         per_percent = tuning.DIVERGENCE_PER_PERCENT
-        if known:
-            nearest_result = min(known, key=lambda result: abs(result.needed_limit - limit))
-            per_percent = total(self._state.costs, nearest_result.trial.formats) / nearest_result.needed_limit
+        if with_a_loss:
+            nearest = min(with_a_loss, key=lambda result: abs(result.needed_limit - limit))
+            per_percent = total(self._state.costs, nearest.trial.formats) / nearest.needed_limit
         return tuning.MIX_DROP_MARGIN * per_percent * limit

@@ -1,4 +1,4 @@
-"""The 16-bit file that every candidate is compared with. It is first compared with the model in transformers."""
+"""Exporting the 16-bit file that every candidate is compared with, and checking it against transformers."""
 
 import copy
 import math
@@ -12,17 +12,19 @@ from torch.nn import functional as F
 
 from shrinker.core import CourseError
 from shrinker.core.allocator import release_freed_memory
-from shrinker.layers.grids import Stored
-from shrinker.loading.language.parts import EMBEDDING
-from shrinker.runtimes.llama_cpp.file import write_in_16_bits
+from shrinker.layers.grids import EncodedTensor
+from shrinker.loading.language.parts import EMBEDDING, is_in_block
+from shrinker.runtimes.llama_cpp.file import write_float16_gguf
 from shrinker.runtimes.llama_cpp.session import GgufModel
 from shrinker.tasks.language.inputs import LanguageJob
 
 _CHECKED_WINDOWS = 2
 # Float16 stays far below both. A model that is unsure of every token has a small divergence even when it is wrong.
-_MOST_DIVERGENCE, _MOST_LOGIT_ERROR = 0.01, 0.05
+_MOST_DIVERGENCE = 0.01
+_MOST_LOGIT_ERROR = 0.05
 _NEAR_CHANCE = 0.85  # of the cross-entropy of a uniform guess
-_MOST_TOY_WEIGHTS = 10**7  # in the blocks. Smaller models are often left untrained, to try the command out
+_LARGEST_EXPONENT = 700  # that math.exp takes without overflow
+MOST_TOY_WEIGHTS = 10**7  # in the blocks. Smaller models are often left untrained, to try the command out
 CAUSES_OF_CHANCE = (
     "Check that the weights are trained, that the tokenizer is the model's own, and that the text suits it."
 )
@@ -36,23 +38,26 @@ def export_checked(job: LanguageJob, path: Path) -> None:
         raise CourseError(f"{job.name} gives NaN in transformers.\nLoad an intact checkpoint.")
     loss = F.cross_entropy(expected, windows.labels.flatten()).item()
     if is_near_chance(job, loss) and not _is_toy(job):
+        perplexity = math.exp(min(loss, _LARGEST_EXPONENT))
         raise CourseError(
-            f"{job.name} has a perplexity of {math.exp(min(loss, 700)):,.0f} on {job.text.name}, and guessing gives "
+            f"{job.name} has a perplexity of {perplexity:,.0f} on {job.text.name}, and guessing gives "
             f"{job.vocabulary.size:,}, so no loss could be measured.\n{CAUSES_OF_CHANCE}"
         )
     release_freed_memory()
-    write_in_16_bits(path, job.model, job.vocabulary)
+    write_float16_gguf(path, job.model, job.vocabulary)
     with GgufModel(path, context=windows.tokens.shape[1] + 1) as file:
         found = file(windows.tokens).flatten(0, 1)
     _require_same_logits(job, expected, found)
 
 
 def is_near_chance(job: LanguageJob, cross_entropy: float) -> bool:
+    """Return whether a loss is hardly better than that of guessing."""
     return cross_entropy > _NEAR_CHANCE * math.log(job.vocabulary.size)
 
 
 def _is_toy(job: LanguageJob) -> bool:
-    return sum(math.prod(shape) for name, shape in job.model.shapes.items() if ".layers." in name) < _MOST_TOY_WEIGHTS
+    block_weights = sum(math.prod(shape) for name, shape in job.model.shapes.items() if is_in_block(name))
+    return block_weights < MOST_TOY_WEIGHTS
 
 
 def load_network(job: LanguageJob, config: Any, weights: dict[str, Tensor]) -> Any:
@@ -68,10 +73,8 @@ def load_network(job: LanguageJob, config: Any, weights: dict[str, Tensor]) -> A
 
 @torch.no_grad()
 def _transformers_logits(job: LanguageJob, tokens: Tensor) -> Tensor:
-    """Let transformers read the config and every stored tensor, and compute in float32, a block at a time."""
-    network = load_network(
-        job, job.config, {name: tensor for path in job.files for name, tensor in load_file(path).items()}
-    )
+    """Return the logits that transformers computes from the stored files, with one block in float32 at a time."""
+    network = load_network(job, job.config, _stored_tensors(job))
 
     def widen(block: nn.Module, _: object) -> None:
         block.float()
@@ -84,12 +87,21 @@ def _transformers_logits(job: LanguageJob, tokens: Tensor) -> Tensor:
         block.register_forward_hook(discard)
     embedded = network.get_input_embeddings()(tokens).float()
     hidden = network.model(inputs_embeds=embedded, use_cache=False).last_hidden_state
-    return Stored("F32", network.get_output_embeddings().weight).times(hidden)
+    return EncodedTensor("F32", network.get_output_embeddings().weight).linear(hidden)
+
+
+def _stored_tensors(job: LanguageJob) -> dict[str, Tensor]:
+    """Return all that the weight files hold, so that the check does not rely on our own choice of tensors."""
+    tensors = {}
+    for path in job.files:
+        tensors.update(load_file(path))
+    return tensors
 
 
 def _require_same_logits(job: LanguageJob, expected: Tensor, found: Tensor) -> None:
     divergence = F.kl_div(found.log_softmax(dim=1), expected.softmax(dim=1), reduction="batchmean").item()
-    error = float((found - expected).norm() / (expected - expected.mean(dim=1, keepdim=True)).norm().clamp(min=1e-12))
+    spread = (expected - expected.mean(dim=1, keepdim=True)).norm().clamp(min=1e-12)
+    error = float((found - expected).norm() / spread)
     if not (divergence <= _MOST_DIVERGENCE and error <= _MOST_LOGIT_ERROR):
         raise CourseError(
             f"{job.name} gives other logits in llama.cpp than in transformers: they differ by {error:.0%}, "

@@ -9,21 +9,22 @@ from torch.nn import functional as F
 from shrinker import tuning
 from shrinker.core.tensor_files import read_tensors, write_tensors
 from shrinker.core.timing import Clock, time_call
-from shrinker.layers.grids import Stored
-from shrinker.runtimes.llama_cpp.session import GgufModel, read_head
+from shrinker.layers.grids import EncodedTensor
+from shrinker.runtimes.llama_cpp.runtime import ScoringSession
 from shrinker.tasks.base import Candidate, Scores
 from shrinker.tasks.drops import Drop
 from shrinker.tasks.language.inputs import LanguageJob
 from shrinker.tasks.language.wording import LanguageWording, usage_lines
 
-File = Candidate[GgufModel]
+GgufCandidate = Candidate[ScoringSession]
 
 _SAMPLE_TOKENS = 16
-_HIDDEN_STATES = "hidden states"
+_REFERENCE_KIND = "hidden states"
+_REFERENCE_VERSION = 1
 
 
 class LanguageTask:
-    """A drop is in percent of perplexity."""
+    """Scores GGUF files by their perplexity on windows of text. A drop is the percent by which it rises."""
 
     def __init__(self, job: LanguageJob, clock: Clock) -> None:
         self.job = job
@@ -41,9 +42,12 @@ class LanguageTask:
         return self.windows < min(tuning.ENOUGH_SCORED_WINDOWS, len(self.job.text.validation))
 
     def limit_scoring(
-        self, original: File, example_seconds: float, seconds: float, sizes: dict[str, int], may_grow: bool
+        self, original: GgufCandidate, example_seconds: float, seconds: float, sizes: dict[str, int], may_grow: bool
     ) -> None:
-        """A whole window is read much faster than its tokens are generated, so one is timed. The size never grows."""
+        """Decide how many windows are scored, once for each folder.
+
+        One window is timed here, because reading it is much faster than generating its tokens.
+        """
         if "windows" not in sizes:
             with original.open() as session:
                 window_seconds = time_call(lambda: session.hidden(self.job.text.validation.tokens[0]), self._clock)
@@ -51,7 +55,8 @@ class LanguageTask:
             sizes["windows"] = max(tuning.FEWEST_SCORED_WINDOWS, min(tuning.MOST_SCORED_WINDOWS, affordable))
         self.windows = sizes["windows"]
 
-    def evaluate(self, candidate: File, original: File, split: str) -> Scores:
+    def evaluate(self, candidate: GgufCandidate, original: GgufCandidate, split: str) -> Scores:
+        """Return the perplexity, and its rise over the original's, paired by window."""
         if split not in candidate.measurements:
             candidate.measurements[split] = self._measure(candidate, split)
         losses = torch.tensor(candidate.measurements[split]["losses"], dtype=torch.float64)
@@ -65,11 +70,15 @@ class LanguageTask:
             variance = max(variance, float(changes.var()))
         rise = 100 * math.expm1(float(changes.mean()))
         standard_error = (100 + rise) * math.sqrt(variance / len(changes))
-        return Scores(math.exp(losses.mean()), Drop(rise, standard_error, rise, len(changes)), divergence)
+        drop = Drop(points=rise, standard_error=standard_error, unaltered_points=rise, examples=len(changes))
+        return Scores(math.exp(losses.mean()), drop, divergence)
 
-    def report_fields(self, original: File, chosen: File, test_scores: tuple[Scores, Scores]) -> dict[str, Any]:
+    def report_fields(
+        self, original: GgufCandidate, chosen: GgufCandidate, test_scores: tuple[Scores, Scores]
+    ) -> dict[str, Any]:
+        """Return the amounts of text, a sample of what each file generates, and a program that uses the result."""
         text = self.job.text
-        length = min(_SAMPLE_TOKENS, self.job.model.context // 4)
+        length = min(_SAMPLE_TOKENS, self.job.model.context // 4)  # of the prompt, and of what follows it
         prompt = self.job.vocabulary.tokenizer.decode(text.test.tokens[0, :length], skip_special_tokens=True)
         samples = {"prompt": prompt}
         for name, candidate in (("original", original), ("chosen", chosen)):
@@ -85,23 +94,23 @@ class LanguageTask:
     def extra_files(self) -> dict[str, bytes]:
         return {}
 
-    def _measure(self, candidate: File, split: str) -> dict[str, Any]:
+    def _measure(self, candidate: GgufCandidate, split: str) -> dict[str, Any]:
         """Return each window's loss, and the mean KL divergence. The original's hidden states are kept in a file."""
         windows = getattr(self.job.text, split).head(self.windows)
         with candidate.open() as session:
             hidden = torch.stack([session.hidden(window) for window in windows.tokens])
         reference_file = candidate.folder / f"{split}.safetensors"
         if candidate.number == 0:
-            write_tensors(reference_file, {"hidden": hidden}, _HIDDEN_STATES, 1, {})
-        reference = read_tensors(reference_file, _HIDDEN_STATES, 1)[0]["hidden"]
-        head = read_head(candidate.file())
-        original_head = Stored("F32", self.job.model.read(self.job.model.head))
+            write_tensors(reference_file, {"hidden": hidden}, _REFERENCE_KIND, _REFERENCE_VERSION, {})
+        reference, _ = read_tensors(reference_file, _REFERENCE_KIND, _REFERENCE_VERSION)
+        head = session.read_head()
+        original_head = EncodedTensor("F32", self.job.model.read(self.job.model.head))
         losses = []
         divergence = 0.0
-        for states, original_states, labels in zip(hidden, reference, windows.labels, strict=True):
-            log_probabilities = head.times(states).log_softmax(dim=-1)
+        for states, original_states, labels in zip(hidden, reference["hidden"], windows.labels, strict=True):
+            log_probabilities = head.linear(states).log_softmax(dim=-1)
             losses.append(F.nll_loss(log_probabilities, labels).item())
             if candidate.number:
-                probabilities = original_head.times(original_states).softmax(dim=-1)
+                probabilities = original_head.linear(original_states).softmax(dim=-1)
                 divergence += F.kl_div(log_probabilities, probabilities, reduction="batchmean").item()
         return {"losses": losses, "divergence": divergence / len(losses)}

@@ -1,4 +1,4 @@
-"""How a report speaks of a language model."""
+"""The sentences and sections of a report that are particular to language models."""
 
 import math
 from collections import Counter, defaultdict
@@ -29,6 +29,8 @@ def usage_lines(has_chat_template: bool) -> str:
 
 
 class LanguageWording:
+    """The `Wording` of a search on text, whose files were scored on `scored_windows` windows of each split."""
+
     metric = "perplexity"
     metric_unit = "(lower is better)"
     drop_range = (-math.inf, math.inf)
@@ -46,7 +48,8 @@ class LanguageWording:
 
     def data(self) -> str:
         text = self._job.text
-        counts = [f"{getattr(text, split).tokens.numel():,} {split}" for split in ("calibration", "validation", "test")]
+        splits = {"calibration": text.calibration, "validation": text.validation, "test": text.test}
+        counts = [f"{split.tokens.numel():,} {name}" for name, split in splits.items()]
         return f"{text.name}: {', '.join(counts)} tokens"
 
     def validation_data(self) -> str:
@@ -96,6 +99,7 @@ class LanguageWording:
 
 
 def _format_table(formats: Mapping[str, str]) -> Table:
+    """Return how many matrices of each kind have each format."""
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for name, format in formats.items():
         kind = name.split(".")[-2]  # such as "q_proj"

@@ -1,4 +1,4 @@
-"""The clock for latency is replaced by the file's size, so that every decision is repeatable."""
+"""A file's latency is replaced by its size, so that every decision is repeatable."""
 
 import pytest
 
@@ -14,5 +14,5 @@ def given(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def steady_clock(monkeypatch):
+def latency_by_size(monkeypatch):
     monkeypatch.setattr(GgufModel, "speed", lambda self, **_: Speed(1, 1e8 / self.path.stat().st_size))

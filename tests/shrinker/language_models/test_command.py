@@ -1,28 +1,49 @@
 import json
 import shutil
+from dataclasses import replace
 
 import gguf
 import huggingface_hub.constants
 import pytest
 import torch
-from course_utils.engine.shrinking_text import rounding
-from course_utils.engine.shrinking_text.judging import Judge
-from course_utils.engine.shrinking_text.search import Search
 
 from course_kit.cli import main
 from course_utils import CourseError, language, shrink
+from shrinker import tuning
 from shrinker.runtimes.llama_cpp.session import GgufModel
+from shrinker.search.evaluator import Evaluator
+from shrinker.search.mixed_precision import calibrating
+from shrinker.tasks.base import TEST, VALIDATION
+from shrinker.tasks.drops import Drop
+from shrinker.tasks.language.task import LanguageTask
 from tests import tiny_llamas
+from tests.fakes import FakeClock
+from tests.shrinker.language_models.searching import MINUTES, shrink_on_clock
 
 
 def types(path):
-    return {each.tensor_type.name for each in gguf.GGUFReader(path).tensors if len(each.shape) == 2}
+    return {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors if len(tensor.shape) == 2}
+
+
+def replace_drops(monkeypatch, split, drop_for):
+    """Make a file's drop on `split` exactly `drop_for(its KL divergence)`. A random model's real drop is noise."""
+    evaluate = LanguageTask.evaluate
+
+    def replaced(task, candidate, original, evaluated_split):
+        scores = evaluate(task, candidate, original, evaluated_split)
+        if evaluated_split != split:
+            return scores
+        points = drop_for(scores.divergence)
+        return replace(scores, drop=Drop(points, 0, points, scores.drop.examples))
+
+    monkeypatch.setattr(LanguageTask, "evaluate", replaced)
 
 
 def test_a_size_is_met_by_a_mix_and_the_report_tells_the_truth(given, tmp_path, capsys):
     model, text = given
     assert main(["shrink", "--model", str(model), "--data", str(text), "--size", "85kB", "--out", str(tmp_path)]) == 0
-    report, size = json.loads((tmp_path / "report.json").read_text()), (tmp_path / "model.gguf").stat().st_size
+    report = json.loads((tmp_path / "report.json").read_text())
+    size = (tmp_path / "model.gguf").stat().st_size
     assert report["met"] and 83_000 < report["chosen"]["bytes"] == size <= 85_000
     assert report["targets"]["max_drop"] == 10 and report["answer"] in capsys.readouterr().out
     assert len(types(tmp_path / "model.gguf")) > 1 and types(tmp_path / "original.gguf") == {"F16"}
@@ -41,23 +62,24 @@ def test_a_size_is_met_by_a_mix_and_the_report_tells_the_truth(given, tmp_path, 
 def test_other_targets_reuse_the_rounding(given, tmp_path, monkeypatch):
     fastest = shrink(*given, out=tmp_path)
     assert fastest.met and types(tmp_path / "model.gguf") == {"IQ4_NL"}
-    monkeypatch.setattr(rounding, "rounded_block", None)
+    monkeypatch.setattr(calibrating, "round_block", None)
     done = shrink(*given, speedup=2.3, out=tmp_path)
     assert done.met and 2.3 <= done.report["original"]["latency_ms"] / done.report["chosen"]["latency_ms"] < 2.4
     assert done.report["chosen"]["kl_divergence"] < fastest.report["chosen"]["kl_divergence"]
-    monkeypatch.setattr(Judge, "add", None)
+    monkeypatch.setattr(Evaluator, "add", None)
     assert shrink(*given, speedup=2.3, out=tmp_path).report["chosen"] == done.report["chosen"]
     assert not shrink(*given, size="10kB", out=tmp_path).met and types(tmp_path / "model.gguf") == {"IQ4_NL"}
 
 
 def test_an_easy_target_needs_no_calibration(given, tmp_path, monkeypatch):
-    monkeypatch.setattr(rounding, "rounded_block", None)
+    monkeypatch.setattr(calibrating, "round_block", None)
     for size, format in (("1MB", "F16"), ("150kB", "Q8_0")):
         assert shrink(*given, size=size, out=tmp_path).met and types(tmp_path / "model.gguf") == {format}
 
 
 def test_the_limit_outranks_the_size(given, tmp_path, monkeypatch):
-    monkeypatch.setattr(Judge, "limit_needed", lambda _, each: 100 * each.divergence["validation"])
+    replace_drops(monkeypatch, VALIDATION, lambda divergence: 100 * divergence)
+    replace_drops(monkeypatch, TEST, lambda _: 0)
     flags = ["--model", given[0], "--data", given[1], "--size", "70kB", "--max-drop", "0.3", "--out", tmp_path]
     assert main(["shrink", *map(str, flags)]) == 3
     report = json.loads((tmp_path / "report.json").read_text())
@@ -67,7 +89,8 @@ def test_the_limit_outranks_the_size(given, tmp_path, monkeypatch):
 
 def test_an_interrupted_search_ends_in_the_same_file(given, tmp_path, monkeypatch):
     whole = shrink(*given, size="80kB", out=tmp_path / "whole")
-    real, done = rounding.rounded_block, []
+    real = calibrating.round_block
+    done = []
 
     def stopping(model, index, *rest):
         done.append(index)
@@ -75,11 +98,12 @@ def test_an_interrupted_search_ends_in_the_same_file(given, tmp_path, monkeypatc
             raise KeyboardInterrupt
         return real(model, index, *rest)
 
-    monkeypatch.setattr(rounding, "rounded_block", stopping)
+    monkeypatch.setattr(calibrating, "round_block", stopping)
     with pytest.raises(KeyboardInterrupt):
         shrink(*given, size="80kB", out=tmp_path / "resumed")
     resumed = shrink(*given, size="80kB", out=tmp_path / "resumed")
-    assert done == [0, 1, 1] and len({(each.folder / "model.gguf").read_bytes() for each in (whole, resumed)}) == 1
+    assert done == [0, 1, 1]
+    assert (resumed.folder / "model.gguf").read_bytes() == (whole.folder / "model.gguf").read_bytes()
 
 
 def test_with_no_time_the_original_is_the_answer_and_more_time_starts_afresh(given, tmp_path):
@@ -91,21 +115,31 @@ def test_with_no_time_the_original_is_the_answer_and_more_time_starts_afresh(giv
 
 
 def test_a_test_loss_over_the_limit_is_the_first_sentence(given, tmp_path, monkeypatch):
-    monkeypatch.setattr(Judge, "test_rise", lambda _, candidate: 12.0)
+    replace_drops(monkeypatch, TEST, lambda _: 12.0)
     done = shrink(*given, size="150kB", out=tmp_path)
     assert not done.met and done.report["missed"] == ["max_drop"]
     assert repr(done).startswith("Targets not met: the test loss, 12.00% in perplexity, is over the limit of 10%.")
 
 
 def test_with_little_time_the_rounding_is_plain_and_the_report_says_so(given, tmp_path, monkeypatch):
-    monkeypatch.setattr(Search, "_reserve", lambda _, files: 0 if files == 1 else 1e9)
-    done = shrink(*given, size="80kB", out=tmp_path)
-    assert done.met and [each["technique"] for each in done.report["chosen"]["steps"]] == ["mixed precision"]
+    monkeypatch.setattr(tuning, "FILES_FOR_A_SIZE_TARGET", 1e9)  # for which all the time is kept back
+    done = shrink_on_clock(*given, "80kB", tmp_path, FakeClock())
+    assert done.met and [step["technique"] for step in done.report["chosen"]["steps"]] == ["mixed precision"]
 
 
-def test_rounding_that_ends_a_little_late_still_gets_its_file(given, tmp_path, monkeypatch):
-    monkeypatch.setattr(Search, "_reserve", lambda search, _: 1.02 * search.clock.total * bool(search.ledger.costs))
-    assert shrink(*given, size="80kB", out=tmp_path).met
+@pytest.mark.parametrize(("budget_fraction", "is_met"), [(1.02, True), (1.2, False)])
+def test_rounding_that_ends_only_a_little_late_still_gets_its_file(
+    budget_fraction, is_met, given, tmp_path, monkeypatch
+):
+    clock = FakeClock()
+    real = calibrating.predict_divergences
+
+    def slow(*arguments):
+        clock.time = budget_fraction * 60 * MINUTES
+        return real(*arguments)
+
+    monkeypatch.setattr(calibrating, "predict_divergences", slow)
+    assert shrink_on_clock(*given, "80kB", tmp_path, clock).met == is_met
 
 
 def test_shards_in_bfloat16_with_a_head_of_their_own_and_a_folder_of_text(tmp_path):
@@ -140,7 +174,8 @@ def test_refusals_come_before_the_weights(architecture, text, cause, given, tmp_
 
 
 def test_another_architecture_on_the_hub_costs_only_its_config(tmp_path, monkeypatch):
-    (config := tmp_path / "config.json").write_text('{"architectures": ["MambaForCausalLM"]}')
+    config = tmp_path / "config.json"
+    config.write_text('{"architectures": ["MambaForCausalLM"]}')
     asked = set()
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name, **__: asked.add(name) or config)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)

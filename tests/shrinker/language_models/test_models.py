@@ -71,14 +71,14 @@ def test_of_two_tied_weights_either_may_be_stored_and_a_missing_head_is_refused(
 
 
 def test_a_wrong_export_is_refused_before_the_search_and_leaves_no_folder(given, tmp_path, monkeypatch):
-    monkeypatch.setattr(file, "_in_pairs", lambda rows, _: rows)
+    monkeypatch.setattr(file, "permute_for_rope", lambda rows, _: rows)
     with pytest.raises(CourseError, match=r"other logits in llama\.cpp than in transformers"):
         shrink(*given, out=tmp_path / "out")
     assert not list(tmp_path.glob("*out*")) + list(tmp_path.glob("*.draft"))
 
 
 def test_a_model_of_real_size_that_is_near_chance_is_refused(given, tmp_path, monkeypatch):
-    monkeypatch.setattr(original, "_MOST_TOY_WEIGHTS", 1000)
+    monkeypatch.setattr(original, "MOST_TOY_WEIGHTS", 1000)
     with pytest.raises(CourseError, match=r"guessing gives 512.*\n.*the tokenizer is the model's own"):
         shrink(*given, out=tmp_path / "out")
 
@@ -115,7 +115,7 @@ def test_a_short_sliding_window_is_kept_to(given, tmp_path, monkeypatch):
 
 
 def test_of_a_long_text_only_excerpts_from_all_its_parts_are_tokenized(given, tmp_path, monkeypatch):
-    monkeypatch.setattr("shrinker.tasks.language.inputs._EXCERPT_LENGTH", 64)
+    monkeypatch.setattr("shrinker.tasks.language.inputs.EXCERPT_LENGTH", 64)
     (tmp_path / "long.txt").write_text(tiny_llamas.prose() * 20 + "zq " * 40_000, encoding="utf-8")
     job = open_job(str(given[0]), tmp_path / "long.txt", 0)
     assert job.text.calibration.tokens.numel() < 256 * 64

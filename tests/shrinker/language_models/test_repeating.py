@@ -6,12 +6,11 @@ import shutil
 
 import pytest
 import transformers
-from course_utils.engine.shrinking_text import command
-from course_utils.engine.shrinking_text.judging import Judge
 
 from course_utils import CourseError, shrink
 from course_utils.language import GgufModel
 from shrinker.core.errors import OutOfResources
+from shrinker.search.evaluator import Evaluator
 from shrinker.tasks.language import inputs
 from tests import tiny_llamas
 
@@ -52,12 +51,12 @@ def test_an_older_folder_on_a_long_text_resumes_with_a_new_export(given, tmp_pat
     first = shrink(model, given[1], size="150kB", home=tmp_path)
     as_release_2_left_it(first.folder)
     (model / "generation_config.json").write_text('{"eos_token_id": [2, 0]}')
-    monkeypatch.setattr(inputs, "_EXCERPT_LENGTH", 40)
-    monkeypatch.setattr(Judge, "add", None)
+    monkeypatch.setattr(inputs, "EXCERPT_LENGTH", 40)
+    monkeypatch.setattr(Evaluator, "add", None)
     again = shrink(model, given[1], size="150kB", home=tmp_path)
     assert again.folder == first.folder and "earlier/" in " ".join(again.report["notes"])
     assert again.report["chosen"]["bytes"] == (again.folder / "model.gguf").stat().st_size
-    for name in (command.MODEL, command.ORIGINAL):
+    for name in ("model.gguf", "original.gguf"):
         with GgufModel(again.folder / name) as file:
             assert file.stop_tokens() == {0, 2}
 
@@ -68,8 +67,8 @@ def test_a_search_on_an_export_without_its_head_starts_afresh(given, tmp_path):
     (model / "config.json").write_text(json.dumps(config))
     right = shrink(model, given[1], size="1MB", out=tmp_path / "out")
     as_release_2_left_it(right.folder)
-    ledger = json.loads((right.folder / "search.json").read_bytes())
-    del ledger["candidates"][0]["formats"]["lm_head.weight"]
-    ledger["candidates"][0]["losses"]["test"] = [1.0, 1.0]
-    (right.folder / "search.json").write_text(json.dumps(ledger))
+    store = json.loads((right.folder / "search.json").read_bytes())
+    del store["trials"][0]["formats"]["lm_head.weight"]
+    store["trials"][0]["measurements"]["test"]["losses"] = [1.0, 1.0]
+    (right.folder / "search.json").write_text(json.dumps(store))
     assert shrink(model, given[1], size="1MB", out=tmp_path / "out").report["original"] == right.report["original"]

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from course_utils import CourseError
-from shrinker.loading.language import reading, text
+from shrinker.loading.language import reading
 from shrinker.loading.language.reading import read_text
-from shrinker.loading.language.text import load_text
+from shrinker.loading.language.text import load_text, tokenize_in_pieces
 from tests import tiny_llamas
 
 CLEAN = "Crème brûlée, 東京 and 🙂.\n\nA second line.\n"
@@ -84,14 +84,15 @@ def test_a_folder_reads_as_its_text_files_in_order_without_strays_or_copies(tmp_
 
 
 @pytest.mark.parametrize("kind", ["smollm", "llama-bpe", "sentencepiece"])
-def test_a_long_text_is_tokenized_in_small_pieces_with_the_same_result(kind, monkeypatch):
-    tokenizer, lengths = tiny_llamas.tokenizer(kind), []
+def test_a_long_text_is_tokenized_in_small_pieces_with_the_same_result(kind):
+    tokenizer = tiny_llamas.tokenizer(kind)
+    lengths = []
     prose = tiny_llamas.prose()[:9000] + "東京 é\n\n x_\n12 <s> a</s>\n" * 50
 
     def counting(piece, **options):
         lengths.append(len(piece))
         return tokenizer(piece, **options)
 
-    monkeypatch.setattr(text, "_PIECE", 7)
-    assert text._tokens(counting, prose).tolist() == tokenizer(prose, add_special_tokens=False)["input_ids"]
+    tokens = tokenize_in_pieces(counting, prose, piece_length=7)
+    assert tokens.tolist() == tokenizer(prose, add_special_tokens=False)["input_ids"]
     assert max(lengths) < 1000

@@ -9,13 +9,13 @@ from course_utils import CourseError, language
 from course_utils.language import Evaluator, GgufModel, save_gguf
 from tests import tiny_llamas
 
-STRETCHED = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
+ROPE_SCALING = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
 FAMILIES = {
     "tied": ("Llama", {}),
     "own head, biases": ("Llama", {"tie_word_embeddings": False, "attention_bias": True, "mlp_bias": True}),
     "Llama 3's positions": (
         "Llama",
-        {"rope_parameters": STRETCHED | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}},
+        {"rope_parameters": ROPE_SCALING | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}},
     ),
     "Mistral, wide heads": ("Mistral", {"head_dim": 32}),
     "Qwen2": ("Qwen2", {}),
@@ -30,14 +30,18 @@ def text(tmp_path):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_llama_cpp_computes_pytorchs_logits(family, text, tmp_path):
-    model, tokens = tiny_llamas.model(FAMILIES[family][0], **FAMILIES[family][1]), text.test.tokens
+    architecture, changes = FAMILIES[family]
+    model = tiny_llamas.model(architecture, **changes)
+    tokens = text.test.tokens
     with GgufModel(save_gguf(model, tiny_llamas.tokenizer(), tmp_path / "model.gguf", "f16")) as theirs:
         assert (theirs(tokens) - model(tokens)).norm() < 0.005 * model(tokens).norm()
 
 
 def test_more_bits_and_calibration_each_bring_the_file_nearer(text, tmp_path):
-    model, tokenizer = tiny_llamas.model(), tiny_llamas.tokenizer()
-    evaluate, before = Evaluator(model, tokenizer, text.test), model(text.test.tokens)
+    model = tiny_llamas.model()
+    tokenizer = tiny_llamas.tokenizer()
+    evaluate = Evaluator(model, tokenizer, text.test)
+    before = model(text.test.tokens)
 
     def divergence(format, **options):
         with GgufModel(save_gguf(model, tokenizer, tmp_path / "model.gguf", format, **options)) as file:
@@ -51,7 +55,8 @@ def test_more_bits_and_calibration_each_bring_the_file_nearer(text, tmp_path):
 
 @pytest.mark.parametrize("kind", ["smollm", "gpt-2", "llama-bpe", "qwen2", "sentencepiece"])
 def test_llama_cpp_reads_text_as_the_tokenizer_does(kind, tmp_path):
-    tokenizer, sample = tiny_llamas.tokenizer(kind), "The object's value is 1234, naïve 日本.\nA class statement"
+    tokenizer = tiny_llamas.tokenizer(kind)
+    sample = "The object's value is 1234, naïve 日本.\nA class statement"
     path = save_gguf(tiny_llamas.model(), tokenizer, tmp_path / "ünï code.gguf")
     with GgufModel(path) as model:
         assert model.tokenize(sample) == tokenizer(sample, add_special_tokens=False)["input_ids"]
@@ -81,15 +86,17 @@ def test_the_file_writes_what_pytorch_writes(tmp_path):
     ],
 )
 def test_what_cannot_be_written_is_refused_and_leaves_the_old_file(family, changes, format, cause, tmp_path):
-    (path := tmp_path / "model.gguf").write_text("old")
+    path = tmp_path / "model.gguf"
+    path.write_text("old")
     with pytest.raises(CourseError, match=cause):
         save_gguf(tiny_llamas.model(family, **changes), tiny_llamas.tokenizer(), path, format)
     assert path.read_text() == "old"
 
 
 def test_a_model_that_its_config_does_not_describe_or_with_nan_is_refused(tmp_path):
-    shorter, broken = tiny_llamas.model(), tiny_llamas.model()
+    shorter = tiny_llamas.model()
     del shorter.network.model.layers[1]
+    broken = tiny_llamas.model()
     broken.network.model.norm.weight.data[3] = torch.nan
     for model, cause in ((shorter, "set its config's depth"), (broken, "holds NaN")):
         with pytest.raises(CourseError, match=cause):
@@ -107,15 +114,14 @@ def test_a_file_that_is_missing_foreign_or_cut_short_is_named(tmp_path):
             GgufModel(path).generate("a")
 
 
-def test_a_file_that_is_closed_at_once_does_not_hang(tmp_path):
+def test_a_server_that_is_closed_at_once_does_not_hang(tmp_path):
     path = save_gguf(tiny_llamas.model(), tiny_llamas.tokenizer("smollm"), tmp_path / "model.gguf")
     program = """if True:
         import os, sys
-        from course_utils.language import GgufModel
+        from shrinker.runtimes.llama_cpp.server import Server
         if hasattr(os, "sched_setaffinity"):  # on one core, the server's thread often starts late
             os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
         for _ in range(40):
-            with GgufModel(sys.argv[1]) as model:
-                model._start(embedding=False)
+            Server(sys.argv[1], threads=1, context=512, embeddings=False).close()
     """
     assert subprocess.run([sys.executable, "-c", program, path], timeout=300).returncode == 0

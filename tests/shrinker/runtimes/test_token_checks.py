@@ -72,7 +72,8 @@ def test_named_templates_stop_tokens_and_an_appended_end_are_in_the_file(tmp_pat
     tokenizer = changed(added=ends, template={"default": PLAIN, "tool_use": f"Tools\n{PLAIN}"})
     model = tiny_llamas.model(eos_token_id=[40, 500])  # 40 is an ordinary token, which `generate` does not stop at
     model.network.generation_config.eos_token_id = [501, 502, 503, 504]
-    with GgufModel(path := save_gguf(model, tokenizer, tmp_path / "model.gguf")) as file:
+    path = save_gguf(model, tokenizer, tmp_path / "model.gguf")
+    with GgufModel(path) as file:
         assert file.stop_tokens() == {2, 500, 501, 502, 503, 504}
     assert gguf.GGUFReader(path).fields["tokenizer.chat_template.tool_use"].contents() == f"Tools\n{PLAIN}"
 
@@ -86,7 +87,8 @@ def test_named_templates_stop_tokens_and_an_appended_end_are_in_the_file(tmp_pat
 
 
 def test_a_head_of_its_own_is_written_although_the_config_says_tied(tmp_path):
-    model, tokens = tiny_llamas.model(tie_word_embeddings=False), torch.arange(20)[None]
+    model = tiny_llamas.model(tie_word_embeddings=False)
+    tokens = torch.arange(20)[None]
     model.network.config.tie_word_embeddings = True
     with GgufModel(save_gguf(model, changed(), tmp_path / "model.gguf", "F16")) as file:
         assert (file(tokens) - model(tokens)).norm() < 0.005 * model(tokens).norm()
