@@ -15,7 +15,7 @@ CLEAR_GAIN = 0.97  # a file counts as better than another if it needs at most th
 
 # Timing single layers
 
-LAYER_TIMING_MS = 5
+LAYER_TIMING_MS = 5  # the time to spend on one layer, within the limits on its turns
 MOST_LAYER_TURNS = 12
 REFERENCE_LAYER_TURNS = 50
 LEAST_LAYER_FRACTION = 0.05  # of a layer's time that remains when the overhead of a call is subtracted
@@ -35,7 +35,7 @@ FEWEST_SCORED_IMAGES = 100
 VALIDATION_FRACTION = 2 / 3  # of the images that there is time to score
 VIEWS_FRACTION = 1 / 3  # of those images, for the shifted views of the validation images
 ENOUGH_SCORED_VIEWS = 2500
-RARE_CLASS_VIEWS = 200
+RARE_CLASS_VIEWS = 200  # enough views of a rare class's images
 SCORING_BATCH = 2
 TEXT_SCORING_BUDGET_FRACTION = 0.015  # for one file on one split
 FEWEST_SCORED_WINDOWS = 2
@@ -44,7 +44,7 @@ MOST_SCORED_WINDOWS = 32
 
 # Dividing the time of a pruning search
 
-SPEED_TEST_BATCHES = (2, 8, 32)
+SPEED_TEST_BATCHES = (2, 8, 32)  # the batch sizes at which the original's forward pass is timed
 SPEED_TEST_SECONDS = 0.1  # after a batch that takes longer, no larger one is tried
 USUAL_ROUNDS = 7
 ROUND_IN_EVALUATIONS = 5  # a usual round lasts at least as long as this many evaluations of a candidate
@@ -52,7 +52,7 @@ SHORTEST_ROUND_IN_EVALUATIONS = 2.5
 TRAINING_BUDGET_FRACTION = 0.7  # times the forward passes that fit the budget, this estimates the examples trained on
 PRUNING_ROUND_FRACTION = 0.25  # of a round, for ranking its cuts
 PROBE_BUDGET_FRACTION = 0.03  # for trying every cut once
-SITES_PER_LAYER = 2
+SITES_PER_LAYER = 2  # an estimate, before the passes have listed them
 FIRST_QUANTIZATION_BUDGET_FRACTION = 0.2
 QUANTIZATION_BUDGET_FRACTION = 0.1
 OVERRUN_BUDGET_FRACTION = 0.1  # work that is under way may run over the budget by this much
@@ -74,7 +74,7 @@ VERY_SLOW_PROBE_BATCH = 4
 USUAL_DAMAGE = 0.05  # the fraction of the network's information that a round may cost, for a limit of one point
 MOST_DAMAGE_FACTOR = 4  # for a higher limit
 EASY_DAMAGE_FACTOR = 2  # when the last round stayed well within the limit
-EASY_STANDARD_ERRORS = 2
+EASY_STANDARD_ERRORS = 2  # the margin that counts as well within the limit
 AMPLE_EXAMPLES = 200_000  # with less training than this, less damage can be repaired
 REPAIR_EXPONENT = 0.35
 TARGET_OVERSHOOT = 1.07  # layers' times do not quite add up to the file's, and a near miss would cost a whole round
@@ -99,27 +99,40 @@ RECOVERY_TIME_FRACTION = 0.7  # of the time that is left, which would be spent o
 TEMPERATURE = 4.0  # softer probabilities make every example informative, and not only the doubtful ones
 SAMPLE_BATCHES = 5  # one for trying cuts, and the rest for fitting them
 MOST_PRUNING_STAGES = 5
-LEAST_KEPT_IN_A_STAGE = 0.7
+LEAST_KEPT_IN_A_STAGE = 0.7  # after cutting so much, the remaining cuts are scored again
 STATISTICS_IN_FORWARD_PASSES = 8  # the time that the layers' statistics take, for each batch
 DEEP_CUT_EXPONENT = 1.5  # beyond the depth that was tried, harm grows faster than the layer's error
 KEPT_CHANNEL_FRACTIONS = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3)
-RANK_FRACTIONS = (0.625, 0.5, 0.375, 0.25)
+RANK_FRACTIONS = (0.625, 0.5, 0.375, 0.25)  # of the layer's weights for an SVD, and of its channels for Tucker-2
 MOST_FACTORED_WEIGHTS = 0.8  # of the layer's own
-SIDE_FRACTIONS = (7 / 8, 6 / 8, 5 / 8, 4 / 8)
-SMALLEST_SIDE = 16
-SMALL_IMAGE_SIDE = 64
-SMALL_SIDE_MULTIPLE = 4
+LEAST_FACTORED_WIDTH = 2  # of a layer's inputs and outputs, in units of the runtime's channel multiple
+ELIMINATION_STEPS = 32  # the saliencies are computed again after at most 1 / 32 of a group's channels are removed
+SIDE_FRACTIONS = (7 / 8, 6 / 8, 5 / 8, 4 / 8)  # of the image's height and width
+SMALLEST_SIDE = 16  # in pixels
+SMALL_IMAGE_SIDE = 64  # an image counts as small up to this side
+SMALL_SIDE_MULTIPLE = 4  # to which a small image's new sides are rounded
 LARGE_SIDE_MULTIPLE = 16
 RESOLUTION_PROBE_EXAMPLES = 32  # one such cut changes every layer, so it must not depend on a few images
 # The harm that remains after distillation, beside that of a cut which comes with a repair by least squares.
 UNREPAIRED_HARM = 0.5
 SMALL_IMAGE_HARM = 2  # distillation cannot bring back the detail of an image that was small to begin with
 
+# The layers' statistics
+
+STATISTICS_ROWS_PER_BATCH = 2048  # the pixels or tokens that are sampled from a layer's input
+MOST_CORRELATED_INPUTS = 4096  # a layer with more gets only the diagonal of its moments
+# The ridge on each diagonal entry of the moments is the sum of four terms.
+MOMENT_RIDGE = 0.01  # of the entry
+FEW_ROWS_RIDGE = 0.05  # of the entry, times the number of inputs for each sampled row
+MEDIAN_MOMENT_RIDGE = 1e-3  # of the median entry, for inputs that are always zero
+MEAN_MOMENT_RIDGE = 1e-8  # of the mean entry, in case most inputs are
+LEAST_FISHER_FRACTION = 0.01  # of a layer's mean Fisher information, which is added to that of each output
+
 # Distillation
 
 SPEED_TEST_STEPS = 3
 TEACHER_TIME_FRACTION = 0.3  # the most of a training's time that goes on the teacher's outputs
-MOST_CACHED_VALUES = 2**27
+MOST_CACHED_VALUES = 2**27  # of the teacher's outputs
 # AdamW's steps do not grow with the weights, so the learning rate is a fraction of their typical size.
 RATE_WITH_BATCHNORM = 0.005
 RATE_WITHOUT_BATCHNORM = 0.002
@@ -128,29 +141,30 @@ FURTHER_TRAINING_RATE_FACTOR = 0.6
 SMALLEST_WEIGHT_SIZE = 1e-3
 ADAMW_BETAS = (0.9, 0.99)
 WEIGHT_DECAY = 0.01
-WARMUP_FRACTION = 0.05
+WARMUP_FRACTION = 0.05  # of the steps
 MOST_AVERAGED_STEPS = 50  # a moving average of the weights steadies BatchNorm's statistics
 AVERAGED_FRACTION = 0.1
 FEATURE_LOSS_WEIGHT = 4
 LABEL_LOSS_WEIGHT = 2
 OUTPUT_LOSS_WEIGHT = 8
 LEAST_LABEL_PROBABILITY = 0.01  # a label that the teacher gives less is ignored
-MOST_FEATURES = 256
+MOST_FEATURES = 256  # the principal components of the teacher's features that the student learns
 FEATURE_SAMPLE_VIEWS = 4096  # for the teacher's principal components
 MOST_FITTING_VIEWS = 384  # for the first map from the student's features to those
 FITTING_VIEWS_FRACTION = 0.1
-FITTING_RIDGE = 0.1
+FITTING_RIDGE = 0.1  # of the mean squared feature
 MOST_SHIFT = 1 / 8  # of an image's side
 MOST_ZOOM = 0.3
 MOST_ASPECT_CHANGE = 0.2  # of the zoom
 MIXED_FRACTION = 0.5  # of the views
-MOST_BLEND = 0.5
+MOST_BLEND = 0.5  # the weight of the second image in mixup
 
 # Quantizing to int8
 
 CALIBRATION_EXAMPLES = 96
 CALIBRATION_BATCH = 4
-FRAGILITY_EXAMPLES = 64
+BIAS_CORRECTION_BATCHES = 8  # of the calibration batches
+FRAGILITY_EXAMPLES = 64  # on which the rounding error of a range of layers is measured
 MOST_LAYER_RANGES = 10  # that are quantized one at a time, to find the fragile layers
 LEAST_ROUNDING_ERROR = 0.3  # of the cuts' error. Below this, leaving layers in float would not help
 FRAGILE_ERROR_FRACTION = 0.9  # that the layers which stay in float account for
@@ -170,7 +184,7 @@ FEWEST_CALIBRATION_WINDOWS = 8
 MOST_CALIBRATION_WINDOWS = 256
 HURRIED_CALIBRATION_FRACTION = 0.5  # of the windows that more time would have used
 CALIBRATION_TIME_FRACTION = 0.8  # of the time that is free
-MOST_HIDDEN_BYTES = 300e6
+MOST_HIDDEN_BYTES = 300e6  # for the hidden states of all calibration windows
 MOST_SENSITIVITY_WINDOWS = 8
 SENSITIVITY_IN_FORWARD_PASSES = 4
 STORAGE_TIME_FACTOR = 3  # rounding a matrix, then writing it, reading it back and decoding it

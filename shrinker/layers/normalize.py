@@ -7,7 +7,10 @@ from torch import Tensor, nn
 
 
 class Normalize(nn.Module):
-    """Part of the network, so that nobody can deploy it with the wrong preprocessing."""
+    """Subtracts each channel's mean and divides by its standard deviation.
+
+    It is part of the network, so that nobody can deploy that with the wrong preprocessing.
+    """
 
     mean: Tensor
     std: Tensor

@@ -1,7 +1,7 @@
 """The interface of a pass: it finds the sites in a network where it can cut, and applies the cuts that are chosen."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from shrinker import tuning
 from shrinker.layers.calls import Call, calls_of
-from shrinker.passes.statistics import Statistics, layer_statistics
+from shrinker.passes.statistics import LayerStatistics, layer_statistics
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Cut:
     technique: str
     """The name of the pass that offers it."""
     site: str
+    """A name for the place, which is unique within that pass."""
     setting: Any
     """What that pass needs to apply it."""
     calls: Mapping[str, Sequence[Call]]
@@ -33,6 +34,7 @@ class Site(NamedTuple):
     """A place that can be cut. Its cuts, of growing depth, are worked out only if there is time for it."""
 
     layers: Sequence[str]
+    """The names of the layers that its cuts change."""
     cuts: Callable[[], list[Cut]]
 
 
@@ -45,31 +47,47 @@ class Context:
     """The first is for trying cuts. Only the others fit them, or a cut would look better than it is."""
     channel_multiple: int
     """The runtime's kernels work on so many channels at a time, so fewer cost no less."""
-    _statistics: dict[str, Statistics] | None = None
+    _statistics: dict[str, LayerStatistics] | None = field(default=None, init=False)
 
     @property
     def example_shape(self) -> tuple[int, ...]:
         return tuple(self.batches[0].shape[1:])
 
+    @property
+    def smallest_batch(self) -> Tensor:
+        """Two examples, which are the fewest that BatchNorm can normalise."""
+        return self.batches[0][:2]
+
+    @property
+    def fitting_batches(self) -> Sequence[Tensor]:
+        """The batches from which statistics may be taken."""
+        return self.batches[1:]
+
     @cached_property
     def calls(self) -> dict[str, list[Call]]:
+        """The calls of each layer that runs, by its name."""
         return calls_of(self.model, self.example_shape)
 
     @property
     def has_statistics(self) -> bool:
+        """Whether `statistics` has been computed already."""
         return self._statistics is not None
 
     @property
-    def statistics(self) -> dict[str, Statistics]:
+    def statistics(self) -> dict[str, LayerStatistics]:
         """The statistics of each layer. They take a backward pass, so they are computed on first use."""
         if self._statistics is None:
-            self._statistics = layer_statistics(self.model, self.batches[1:])
+            self._statistics = layer_statistics(self.model, self.fitting_batches)
         return self._statistics
 
 
 class Pass(Protocol):
+    """One technique for making a network cheaper. `pruner.py` lists the passes, and chooses among their cuts."""
+
     name: str
+    """What the user reads in a report. Stores on disk hold it too."""
     needs_statistics: bool
+    """Whether it reads `Context.statistics`, for which there may be no time."""
     probe_examples: int
     """The least number of examples on which one of its cuts is tried."""
 

@@ -1,7 +1,7 @@
 """Measuring BatchNorm's statistics again, after the layers before it have changed."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 
 import torch
@@ -16,8 +16,8 @@ from shrinker.core.modules import autocast, channels_last, evaluating, sharing_t
 # Given fewer, Model Optimizer skips recalibration with only a warning, and accuracy collapses.
 CALIBRATION_BATCHES = 50
 
-
 Loader = Iterable[Tensor | Sequence[Tensor]]
+"""Batches of images, or of (images, labels)."""
 
 
 def recalibrate(model: nn.Module, batches: Sequence[Tensor]) -> nn.Module:
@@ -38,9 +38,9 @@ def recalibrate(model: nn.Module, batches: Sequence[Tensor]) -> nn.Module:
 
 
 def images_of(loader: Loader, at_most: int | None = CALIBRATION_BATCHES) -> list[Tensor]:
-    """The first batches of a loader, without their labels."""
-    all_images = (batch if isinstance(batch, Tensor) else batch[0] for batch in loader)
-    batches = list(islice((images for images in all_images if len(images)), at_most))
+    """Return the first batches of a loader that are not empty, without their labels."""
+    all_batches = (batch if isinstance(batch, Tensor) else batch[0] for batch in loader)
+    batches = list(islice(filter(len, all_batches), at_most))
     if not batches:
         raise CourseError("The calibration data is empty.\nPass at least one batch of training images.")
     if isinstance(loader, Tensor) or not batches[0].is_floating_point():
@@ -52,41 +52,55 @@ def images_of(loader: Loader, at_most: int | None = CALIBRATION_BATCHES) -> list
 
 
 def recalibrated_logits(model: nn.Module, images: Tensor) -> Tensor:
-    """With BatchNorm measured on `images` themselves, so that a cut is not blamed for statistics that are stale."""
+    """Return the logits with BatchNorm's statistics taken from `images`. The model's own are left as they are.
+
+    So a cut is not blamed for statistics that recalibration will fix.
+    """
     with evaluating(model), autocast(model):
-        norms = {layer: layer.track_running_stats for layer in model.modules() if isinstance(layer, _BatchNorm)}
-        for layer in norms:
-            layer.training, layer.track_running_stats = True, False
+        was_tracking = {layer: layer.track_running_stats for layer in model.modules() if isinstance(layer, _BatchNorm)}
+        for layer in was_tracking:
+            layer.training = True
+            layer.track_running_stats = False
         try:
             return model(channels_last(images, model)).float()
         finally:
-            for layer, tracked in norms.items():
-                layer.track_running_stats = tracked
+            for layer, tracking in was_tracking.items():
+                layer.track_running_stats = tracking
 
 
 def with_own_statistics(model: nn.Module, batches: Sequence[Tensor]) -> nn.Module:
-    """A model with the same logits, whose BatchNorm holds the statistics of `batches`. It shares the other weights.
+    """Return a model with the same logits, whose BatchNorm layers hold the statistics of `batches`.
 
-    Training normalises by the batch. Without this, its first step would already change a network that kept
-    the statistics of other images, as a pretrained one does.
+    Training normalises by the batch. Without this, its first step would already change a network that holds the
+    statistics of other images, as a pretrained one does. The two models share their other weights.
     """
     model = sharing_tensors(model).eval()
-    norms: Mapping[str, _BatchNorm] = {
-        name: layer for name, layer in model.named_modules() if isinstance(layer, _BatchNorm) and layer.affine
-    }
-
-    def moments(inputs: Tensor, _: Tensor) -> Tensor:
-        return torch.stack(torch.var_mean(inputs.float(), dim=(0, *range(2, inputs.ndim))))
-
-    with watching(norms, moments) as seen, evaluating(model), autocast(model):
-        for images in batches if norms else ():
+    norms = {name: layer for name, layer in model.named_modules() if isinstance(layer, _BatchNorm) and layer.affine}
+    if not norms:
+        return model
+    with watching(norms, _variance_and_mean) as moments, evaluating(model), autocast(model):
+        for images in batches:
             model(channels_last(images, model))
     for name, norm in norms.items():
-        if seen[name] and norm.running_mean is not None and norm.running_var is not None:
-            variances, means = torch.stack(seen[name], dim=1)
-            mean, variance = means.mean(dim=0), variances.mean(dim=0) + means.var(dim=0, correction=0)
-            slope = norm.weight.data / (norm.running_var + norm.eps).sqrt()
-            norm.bias.data = norm.bias.data + slope * (mean - norm.running_mean)
-            norm.weight.data = slope * (variance + norm.eps).sqrt()
-            norm.running_mean, norm.running_var = mean, variance
+        if moments[name]:
+            variances, means = torch.stack(moments[name], dim=1)  # (batches, channels)
+            total_variance = variances.mean(dim=0) + means.var(dim=0, correction=0)
+            _replace_statistics(norm, means.mean(dim=0), total_variance)
     return model
+
+
+def _variance_and_mean(inputs: Tensor, _outputs: Tensor) -> Tensor:
+    """Return both for each channel, as (2, channels)."""
+    other_axes = (0, *range(2, inputs.ndim))
+    return torch.stack(torch.var_mean(inputs.float(), dim=other_axes))
+
+
+def _replace_statistics(norm: _BatchNorm, mean: Tensor, variance: Tensor) -> None:
+    """Set the running statistics, and change the weight and the bias so that the layer's function stays the same."""
+    if norm.running_mean is None or norm.running_var is None:
+        return
+    slope = norm.weight.data / (norm.running_var + norm.eps).sqrt()
+    norm.bias.data = norm.bias.data + slope * (mean - norm.running_mean)
+    norm.weight.data = slope * (variance + norm.eps).sqrt()
+    norm.running_mean = mean
+    norm.running_var = variance

@@ -24,25 +24,28 @@ from shrinker.passes.resolution import LowerResolution
 PASSES: tuple[Pass, ...] = (LowerResolution(), BlockRemoval(), ChannelPruning(), LowRank())
 """In the order in which they are tried. The first are the quickest to try, and change a network most."""
 _ORDER_OF_APPLYING = (ChannelPruning.name, LowRank.name, BlockRemoval.name, LowerResolution.name)
-_LEAST_DIVERGENCE = 1e-9
+"""Cuts name the layers of the uncut network, so a pass that replaces layers comes after those that change them."""
+_LEAST_DIVERGENCE = 1e-9  # rounding can make a measured one zero or negative
 _LEAST_ERROR = 1e-30
 
 Distance = Callable[[Tensor, Tensor], Tensor]
-"""From a batch of outputs and the reference's, how far apart they are."""
+"""Returns how far a batch of outputs is from the reference's."""
 
 
 @dataclass(frozen=True)
 class Depth:
-    """Keep between `least` and `most` of the cost. Within that, stop when the cuts have done their `damage`."""
+    """How much to cut: keep between the fractions `least` and `most` of the cost, as far as `damage` allows."""
 
     least: float
     most: float
     damage: float = 0
-    """Their divergence, as a fraction of what the network's outputs tell about an example."""
+    """The divergence that the cuts may add, as a fraction of the one between the outputs and their mean."""
 
 
 @dataclass
 class Pruner:
+    """Cuts networks with several passes, and notes how each pass has fared."""
+
     cost: Cost
     distance: Distance
     channel_multiple: int
@@ -64,17 +67,18 @@ class Pruner:
         context = Context(model, batches, self.channel_multiple)
         cost = total_cost(context.calls, self.cost)
         outputs = recalibrated_logits(model, batches[0])
-        information = float(self.distance(outputs.mean(dim=0).expand_as(outputs), outputs))
-        allowed_divergence = depth.damage * information
+        mean_outputs = outputs.mean(dim=0).expand_as(outputs)  # of a network that ignores its input
+        allowed_divergence = depth.damage * float(self.distance(mean_outputs, outputs))
+        least_cost = depth.least * cost
+        most_cost = depth.most * cost
         for _ in range(tuning.MOST_PRUNING_STAGES):
-            selection, is_last = self._select(
-                context, depth.least * cost, depth.most * cost, allowed_divergence, deadline
-            )
+            selection, is_last = self._select(context, least_cost, most_cost, allowed_divergence, deadline)
             release_freed_memory()
             cuts = [cut for cut in selection.cuts if self._runs(context, cut)]
             if not cuts:
                 break
-            context = Context(recalibrate(self.apply(context, cuts), batches), batches, self.channel_multiple)
+            smaller = recalibrate(self.apply(context, cuts), batches)
+            context = Context(smaller, batches, self.channel_multiple)
             allowed_divergence -= selection.divergence
             if is_last:
                 break
@@ -91,15 +95,18 @@ class Pruner:
         return model
 
     def scored_sites(self, context: Context, deadline: float = math.inf) -> Iterator[list[ScoredCut]]:
-        """Yield the cuts of each site, with their divergences. The costliest sites come first, in case time ends."""
+        """Yield the cuts of each site, with their divergences. A pass's most expensive sites come first.
+
+        It stops at `deadline`, but not before it has found one site that can be cut.
+        """
         started = self.clock()
         probe_batches = _first_batches(context, max(technique.probe_examples for technique in self.passes))
         reference = torch.cat([recalibrated_logits(context.model, batch) for batch in probe_batches])
         batch_seconds = (self.clock() - started) / len(probe_batches)
         statistics_seconds = tuning.STATISTICS_IN_FORWARD_PASSES * len(context.batches) * batch_seconds
         for technique in self.passes:
-            must_wait = technique.needs_statistics and not context.has_statistics
-            if must_wait and self.applicable and self.clock() + statistics_seconds > deadline:
+            lacks_statistics = technique.needs_statistics and not context.has_statistics
+            if lacks_statistics and self.applicable and self.clock() + statistics_seconds > deadline:
                 return
             self.examined.add(technique.name)
             for site in self._sites(context, technique):
@@ -117,7 +124,8 @@ class Pruner:
         started = self.clock()
         cost = total_cost(context.calls, self.cost)
         sites = list(self.scored_sites(context, deadline))
-        has_time_for_another = deadline - self.clock() >= self.clock() - started
+        now = self.clock()
+        has_time_for_another = deadline - now >= now - started
         selection = Selection([], cost, 0)
         for deeper in deepening_selections(context.calls, sites, self.cost, least_cost):
             if deeper.divergence > allowed_divergence and selection.cost <= most_cost:
@@ -128,6 +136,8 @@ class Pruner:
         return selection, True
 
     def _sites(self, context: Context, technique: Pass) -> list[Site]:
+        """Return the sites of a pass by falling cost, or none if it fails on this network."""
+
         def cost_of(site: Site) -> float:
             return total_cost({name: context.calls.get(name, ()) for name in site.layers}, self.cost)
 
@@ -151,23 +161,26 @@ class Pruner:
         divergence = measure(middle)
         scored = []
         for cut in cuts:
-            ratio = (cut.error or 0) / max(middle.error, _LEAST_ERROR)
-            scored.append(ScoredCut(cut, divergence * max(ratio, ratio**tuning.DEEP_CUT_EXPONENT)))
+            error_ratio = (cut.error or 0) / max(middle.error, _LEAST_ERROR)
+            divergence_ratio = max(error_ratio, error_ratio**tuning.DEEP_CUT_EXPONENT)
+            scored.append(ScoredCut(cut, divergence * divergence_ratio))
         return scored
 
     def _saving(self, context: Context, cut: Cut) -> float:
+        """Return the cost that the cut saves. It is negative if, say, two thin layers are slower than one."""
         before = {name: context.calls[name] for name in cut.calls}
         return total_cost(before, self.cost) - total_cost(cut.calls, self.cost)
 
     def _runs(self, context: Context, cut: Cut) -> bool:
         """Return whether the network runs with this cut. It may be another depth than the one that was tried."""
         with self._noting_failures(cut.technique):
-            recalibrated_logits(self.apply(context, [cut]), context.batches[0][:2])
+            recalibrated_logits(self.apply(context, [cut]), context.smallest_batch)
             return True
         return False
 
     @contextmanager
     def _noting_failures(self, technique: str) -> Iterator[None]:
+        """Suppress an error in the block, and note its cause in `failures`."""
         try:
             yield
         except Exception as error:  # the user's forward pass, on a shape that its author did not foresee
@@ -176,4 +189,5 @@ class Pruner:
 
 
 def _first_batches(context: Context, examples: int) -> Sequence[Tensor]:
+    """Return the fewest batches that hold so many examples."""
     return context.batches[: math.ceil(examples / len(context.batches[0]))]

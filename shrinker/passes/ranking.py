@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from shrinker.layers.calls import Call
@@ -14,9 +15,10 @@ _NEGLIGIBLE_SAVING = 1e-9  # of the goal: a rounding error
 
 
 class ScoredCut(NamedTuple):
+    """A cut, and the divergence that it adds when it is the only one."""
+
     cut: Cut
     divergence: float
-    """What the cut adds when it is the only one."""
 
 
 class Selection(NamedTuple):
@@ -28,19 +30,26 @@ class Selection(NamedTuple):
 
 
 class _Option(NamedTuple):
-    """A cut, with the fraction of each of its layers' cost that it leaves."""
+    """A scored cut, with the fraction of each of its layers' cost that it leaves."""
 
-    cuts: list[Cut]
+    cut: Cut
     divergence: float
     kept: dict[str, float]
 
 
-_UNCUT = _Option([], 0.0, {})
+class _Step(NamedTuple):
+    """Taking `option` at a site, in place of any that was taken there before."""
+
+    site: int
+    option: _Option
+    new_costs: dict[str, float]
+    saving: float
+    added_divergence: float
 
 
 def total_cost(calls: Mapping[str, Sequence[Call]], cost: Cost) -> float:
     """Return the cost of all calls of all layers."""
-    return sum(cost(call) for layer_calls in calls.values() for call in layer_calls)
+    return sum(map(cost, chain.from_iterable(calls.values())))
 
 
 def deepening_selections(
@@ -52,38 +61,50 @@ def deepening_selections(
     that each halve a layer's cost leave a quarter of it.
     """
     costs = {name: sum(map(cost, layer_calls)) for name, layer_calls in calls.items()}
-    options = [[_option(scored, costs, cost) for scored in site if scored.divergence < math.inf] for site in sites]
+    options = [_options(site, costs, cost) for site in sites]
     taken: dict[int, _Option] = {}
     while (excess := sum(costs.values()) - goal) > 0:
-        best = None
-        lowest_ratio = math.inf
-        for site, site_options in enumerate(options):
-            current = taken.get(site, _UNCUT)
-            for option in site_options:
-                new_costs = _costs_after(costs, current, option)
-                saving = sum(costs[name] - new_cost for name, new_cost in new_costs.items())
-                if saving <= _NEGLIGIBLE_SAVING * goal:
-                    continue
-                ratio = (option.divergence - current.divergence) / min(saving, excess)
-                if ratio < lowest_ratio:
-                    lowest_ratio = ratio
-                    best = (site, option, new_costs)
-        if best is None:
+        steps = [step for step in _possible_steps(options, taken, costs) if step.saving > _NEGLIGIBLE_SAVING * goal]
+        if not steps:
             return
-        site, option, new_costs = best
-        taken[site] = option
-        costs |= new_costs
-        cuts = [cut for chosen in taken.values() for cut in chosen.cuts]
-        yield Selection(cuts, sum(costs.values()), sum(chosen.divergence for chosen in taken.values()))
+        # A saving beyond the goal is worth nothing, so that the last cut is no deeper than it must be.
+        best = min(steps, key=lambda step: step.added_divergence / min(step.saving, excess))
+        taken[best.site] = best.option
+        costs |= best.new_costs
+        cuts = [option.cut for option in taken.values()]
+        divergence = sum(option.divergence for option in taken.values())
+        yield Selection(cuts, sum(costs.values()), divergence)
 
 
-def _option(scored: ScoredCut, costs: Mapping[str, float], cost: Cost) -> _Option:
-    kept = {name: sum(map(cost, layer_calls)) / costs[name] for name, layer_calls in scored.cut.calls.items()}
-    return _Option([scored.cut], scored.divergence, kept)
+def _options(site: Sequence[ScoredCut], costs: Mapping[str, float], cost: Cost) -> list[_Option]:
+    """Return the cuts of one site whose divergence is finite. `costs` are those of the layers before any cut."""
+    options = []
+    for cut, divergence in site:
+        if divergence < math.inf:
+            kept = {name: sum(map(cost, layer_calls)) / costs[name] for name, layer_calls in cut.calls.items()}
+            options.append(_Option(cut, divergence, kept))
+    return options
 
 
-def _costs_after(costs: Mapping[str, float], current: _Option, new: _Option) -> dict[str, float]:
-    """Return the costs of a site's layers if `new` replaces `current`. A layer that was removed stays at zero."""
-    return {
-        name: costs[name] * kept / current.kept.get(name, 1) if costs[name] else 0.0 for name, kept in new.kept.items()
-    }
+def _possible_steps(
+    options: Sequence[Sequence[_Option]], taken: Mapping[int, _Option], costs: Mapping[str, float]
+) -> Iterator[_Step]:
+    """Yield a step for every option of every site. `costs` are those of the layers after the `taken` options."""
+    for site, site_options in enumerate(options):
+        kept_so_far = taken[site].kept if site in taken else {}
+        divergence_so_far = taken[site].divergence if site in taken else 0.0
+        for option in site_options:
+            new_costs = _costs_after(costs, kept_so_far, option.kept)
+            saving = sum(costs[name] - new_cost for name, new_cost in new_costs.items())
+            yield _Step(site, option, new_costs, saving, option.divergence - divergence_so_far)
+
+
+def _costs_after(
+    costs: Mapping[str, float], kept_so_far: Mapping[str, float], kept: Mapping[str, float]
+) -> dict[str, float]:
+    """Return the costs of a site's layers if its cut leaves the fractions `kept`, and no longer `kept_so_far`."""
+    new_costs = {}
+    for name, fraction in kept.items():
+        is_removed = not costs[name]
+        new_costs[name] = 0.0 if is_removed else costs[name] * fraction / kept_so_far.get(name, 1)
+    return new_costs

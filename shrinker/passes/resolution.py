@@ -13,26 +13,32 @@ from shrinker.layers.calls import calls_of
 from shrinker.layers.changes import recorded
 from shrinker.passes.base import Context, Cut, Site, nearest_multiple
 
-_FIRST_LAYER = "normalize"
+_FIRST_LAYER = "normalize"  # the name of the layer that resizes
 
 
 class LowerResolution:
+    """Resizes the images inside the network. A cut's setting is the new height and width."""
+
     name = "lower resolution"
     needs_statistics = False
     probe_examples = tuning.RESOLUTION_PROBE_EXAMPLES
 
     def sites(self, context: Context) -> Iterator[Site]:
+        """Yield the input as the only site. It changes every layer."""
         yield Site(list(context.calls), partial(self._cuts, context))
 
     def apply(self, model: nn.Module, cuts: Sequence[Cut], context: Context) -> nn.Module:
+        """Return `model` at the lower resolution. It still takes images of the original size."""
         (cut,) = cuts
         return _resized(model, cut.setting)
 
     def describe(self, original: nn.Module, model: nn.Module) -> str | None:
+        """Give the size at which the network now works."""
         size = resolution.describe(model).get(_FIRST_LAYER)
         return f"{size[0]} × {size[1]} pixels inside the file" if size else None
 
     def _cuts(self, context: Context) -> list[Cut]:
+        """Return a cut for each smaller size at which the network runs. If all fail, raise the first error."""
         current_size = resolution.describe(context.model).get(_FIRST_LAYER, context.example_shape[1:])
         cuts = []
         errors = []
@@ -51,6 +57,7 @@ class LowerResolution:
 
 
 def _smaller_sizes(current_size: Sequence[int]) -> list[tuple[int, ...]]:
+    """Return the sizes to try, largest first."""
     is_small = min(current_size) <= tuning.SMALL_IMAGE_SIDE
     multiple = tuning.SMALL_SIDE_MULTIPLE if is_small else tuning.LARGE_SIDE_MULTIPLE
     sizes: list[tuple[int, ...]] = []

@@ -1,6 +1,8 @@
-"""What flows into each layer, and how much the answer depends on what flows out of it."""
+"""For each layer, the second moments of its inputs and the Fisher information of its outputs.
 
-from collections import Counter
+Together they predict what an error in the layer's weights does to the network's outputs. They stay on its device.
+"""
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,87 +14,118 @@ from shrinker import tuning
 from shrinker.core.devices import seeded
 from shrinker.core.modules import autocast, channels_last, sharing_tensors, weighted_layers
 
-_ROWS_PER_BATCH = 2048
-_WIDEST = 4096
+# These keep a layer whose inputs or gradients are all zero from dividing by zero.
+_SMALLEST_MOMENT = 1e-12
+_SMALLEST_FISHER = 1e-20
 
 
 @dataclass(frozen=True)
-class Statistics:
-    """An error D in a layer's weights costs about trace(S D M Dᵀ) in KL divergence, up to a factor."""
+class LayerStatistics:
+    """An error D in a layer's weights adds about trace(F D M Dᵀ) to the KL divergence, up to a constant factor."""
 
     moments: Tensor
     """M: the mean product of each pair of input channels, with a ridge that keeps it invertible.
 
     A layer with very many inputs, as after flattening, has only M's diagonal. It is pruned without a refit.
     """
-    sensitivity: Tensor
-    """S's diagonal: the mean squared gradient of each output channel, which is its Fisher information."""
+    fisher: Tensor
+    """F's diagonal: the summed squared gradient of each output channel, which is its Fisher information."""
+
+    @property
+    def is_diagonal(self) -> bool:
+        """Whether `moments` is only the diagonal."""
+        return self.moments.ndim == 1
 
     def weighted(self, weight: Tensor) -> Tensor:
-        """The weights as outputs x taps x inputs, with each output scaled by how much it matters."""
-        return self.sensitivity.sqrt()[:, None, None] * by_tap(weight)
+        """Return √F times the weights, as (outputs, kernel positions, inputs)."""
+        return self.fisher.sqrt()[:, None, None] * by_kernel_position(weight)
 
 
-def by_tap(weight: Tensor) -> Tensor:
-    return weight.detach().reshape(*weight.shape[:2], -1).transpose(1, 2).float().cpu()
+def by_kernel_position(weight: Tensor) -> Tensor:
+    """Return a layer's weights in float32, as (outputs, kernel positions, inputs). A linear layer has one position."""
+    outputs, inputs = weight.shape[:2]
+    return weight.detach().reshape(outputs, inputs, -1).transpose(1, 2).float()
 
 
-def plain_layers(model: nn.Module) -> dict[str, nn.Conv2d | nn.Linear]:
-    """Those in which every output mixes all the inputs."""
+def ungrouped_layers(model: nn.Module) -> dict[str, nn.Conv2d | nn.Linear]:
+    """Return the linear layers and the convolutions with one group, in which every output depends on every input."""
     return {name: layer for name, layer in weighted_layers(model).items() if getattr(layer, "groups", 1) == 1}
 
 
 def layer_statistics(
     model: nn.Module, batches: Sequence[Tensor], names: Sequence[str] | None = None
-) -> dict[str, Statistics]:
-    """From one forward and one backward pass. No labels are needed: they are drawn from the model's own answers."""
+) -> dict[str, LayerStatistics]:
+    """Return the statistics of the named layers, or of all ungrouped ones, from one forward and one backward pass.
+
+    No labels are needed: the Fisher information takes labels that are drawn from the model's own probabilities.
+    A layer that does not affect the logits is left out.
+    """
     model = sharing_tensors(model).eval().requires_grad_(False)
-    layers = {name: layer for name, layer in plain_layers(model).items() if names is None or name in names}
-    moments: dict[str, Tensor] = {}
-    gradients: dict[str, Tensor] = {}
-    counts: Counter[str] = Counter()
-
-    def note(name: str, inputs: Tensor, outputs: Tensor) -> None:
-        def note_gradient(gradient: Tensor) -> None:
-            gradients[name] = gradients.get(name, 0) + _rows(layers[name], gradient).float().square().sum(dim=0)
-
-        if outputs.requires_grad:
-            rows = _rows(layers[name], inputs.detach())
-            rows = rows[torch.randperm(len(rows))[:_ROWS_PER_BATCH]].float()
-            width = rows.shape[1]
-            if name not in moments:
-                moments[name] = rows.new_zeros((width,) if width > _WIDEST else (width, width))
-            if width > _WIDEST:
-                moments[name] += rows.square().sum(dim=0)
-            else:
-                moments[name].addmm_(rows.T, rows)
-            counts[name] += len(rows)
-            outputs.register_hook(note_gradient)
-
-    for name, layer in layers.items():
-        layer.register_forward_hook(lambda _, inputs, outputs, name=name: note(name, inputs[0], outputs))
+    collectors = {}
+    for name, layer in ungrouped_layers(model).items():
+        if names is None or name in names:
+            collectors[name] = _Collector(layer)
+            layer.register_forward_hook(collectors[name].add_call)
     with seeded(), torch.enable_grad():
         for images in batches:
             with autocast(model):
                 logits = model(channels_last(images, model).requires_grad_()).float() / tuning.TEMPERATURE
-            drawn = logits.detach().softmax(dim=1).cpu().multinomial(1)[:, 0]
-            F.cross_entropy(logits, drawn.to(logits.device), reduction="sum").backward()
-    return {
-        name: _damped(moments[name].cpu(), gradients[name].cpu(), counts[name]) for name in layers if name in gradients
-    }
+            probabilities = logits.detach().softmax(dim=1)
+            labels = probabilities.cpu().multinomial(1)[:, 0]  # only the CPU's generator is seeded
+            F.cross_entropy(logits, labels.to(logits.device), reduction="sum").backward()
+    return {name: collector.statistics() for name, collector in collectors.items() if collector.has_gradients}
 
 
-def _rows(layer: nn.Module, tensor: Tensor) -> Tensor:
-    """One row of channels for each pixel or token."""
-    return (tensor.movedim(1, -1) if isinstance(layer, nn.Conv2d) else tensor).flatten(0, -2)
+class _Collector:
+    """Sums the products of one layer's inputs, and the squared gradients of its outputs."""
+
+    def __init__(self, layer: nn.Conv2d | nn.Linear) -> None:
+        self._channel_axis = 1 if isinstance(layer, nn.Conv2d) else -1
+        self._row_count = 0
+        self._products = torch.zeros(0)  # the first call gives both sums their shapes and their device
+        self._squared_gradients = torch.zeros(0)
+        self.has_gradients = False
+
+    def add_call(self, _layer: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> None:
+        """Add a sample of the inputs now, and the gradient of the outputs in the backward pass."""
+        if not outputs.requires_grad:
+            return
+        rows = self._as_rows(inputs[0].detach())
+        sample = torch.randperm(len(rows))[: tuning.STATISTICS_ROWS_PER_BATCH]
+        rows = rows[sample].float()
+        if not self._row_count:
+            width = rows.shape[1]
+            self._products = rows.new_zeros((width,) if width > tuning.MOST_CORRELATED_INPUTS else (width, width))
+            self._squared_gradients = rows.new_zeros(outputs.shape[self._channel_axis])
+        if self._products.ndim == 1:
+            self._products += rows.square().sum(dim=0)
+        else:
+            self._products.addmm_(rows.T, rows)
+        self._row_count += len(rows)
+        outputs.register_hook(self._add_gradient)
+
+    def statistics(self) -> LayerStatistics:
+        """Return the damped statistics. Call it once: it reuses the memory of the sums."""
+        moments = self._products.div_(self._row_count)
+        if moments.ndim == 2:
+            _add_ridge(moments, self._row_count)
+        floor = tuning.LEAST_FISHER_FRACTION * self._squared_gradients.mean()
+        return LayerStatistics(moments, self._squared_gradients + floor + _SMALLEST_FISHER)
+
+    def _add_gradient(self, gradient: Tensor) -> None:
+        self._squared_gradients += self._as_rows(gradient).float().square().sum(dim=0)
+        self.has_gradients = True
+
+    def _as_rows(self, tensor: Tensor) -> Tensor:
+        """Return one row of channels for each pixel or token."""
+        return tensor.movedim(self._channel_axis, -1).flatten(0, -2)
 
 
-def _damped(moments: Tensor, gradients: Tensor, rows: int) -> Statistics:
-    """With few rows for its channels, least squares would fit those rows and nothing else."""
-    moments /= rows
-    if moments.ndim == 2:
-        diagonal = moments.diagonal()
-        diagonal += (
-            (0.01 + 0.05 * len(moments) / rows) * diagonal + 1e-3 * diagonal.median() + 1e-8 * diagonal.mean() + 1e-12
-        )
-    return Statistics(moments, gradients + 0.01 * gradients.mean() + 1e-20)
+def _add_ridge(moments: Tensor, row_count: int) -> None:
+    """Raise the diagonal in place. With few rows for its channels, least squares would otherwise overfit them."""
+    diagonal = moments.diagonal()
+    own_fraction = tuning.MOMENT_RIDGE + tuning.FEW_ROWS_RIDGE * len(moments) / row_count
+    ridge = own_fraction * diagonal
+    ridge += tuning.MEDIAN_MOMENT_RIDGE * diagonal.median()
+    ridge += tuning.MEAN_MOMENT_RIDGE * diagonal.mean()
+    diagonal += ridge + _SMALLEST_MOMENT

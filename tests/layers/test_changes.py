@@ -20,6 +20,7 @@ IMAGES = torch.rand(4, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 
 
 def assert_comes_back(model, path, data, factory=None):
+    """Check that `model` gives the same logits after saving and loading, and return the loaded one."""
     save_checkpoint(model, path, data)
     loaded = load_checkpoint(path, factory=factory).model.cpu()
     assert torch.equal(loaded(IMAGES), getattr(model, "module", model).cpu().eval()(IMAGES))
@@ -32,8 +33,10 @@ def test_a_checkpoint_lists_the_original_and_each_change_and_the_list_goes_on_af
     model = quantization.to_int8(narrowed(assert_comes_back(model, tmp_path / "model", shapes)), [IMAGES])
     assert_comes_back(model, tmp_path / "model", shapes)
     with safe_open(tmp_path / "model", "pt") as file:
-        architecture, changes = (json.loads(file.metadata()[key]) for key in ("architecture", "changes"))
-    assert architecture == {"family": "resnet", **original.architecture()} and not record_of(original).changes
+        architecture = json.loads(file.metadata()["architecture"])
+        changes = json.loads(file.metadata()["changes"])
+    assert architecture == {"family": "resnet", **original.architecture()}
+    assert not record_of(original).changes
     assert changes[:2] == [["remove", {"layer1.1": True}], ["factor", {"linear": 2}]]
     assert [kind for kind, _ in changes[2:]] == ["resize", "int8"]
 
@@ -64,13 +67,14 @@ def test_a_change_by_hand_is_kept_before_between_and_after_techniques(edit, is_o
     def factory():
         return ResNet(14, (4, 4, 8), seed=0).eval()
 
+    prefix = "network." if is_own else ""
     for techniques_before in range(3):
         model = OwnNetwork(factory(), "factory()", 10, (0.0,) * 3, (1.0,) * 3).eval() if is_own else factory()
         for count in range(3):
             if count == techniques_before:
                 edit(model.network if is_own else model)
             if count < 2:
-                model = low_rank.factor(model, {f"{'network.' * is_own}layer1.{count}.conv2": 2})
+                model = low_rank.factor(model, {f"{prefix}layer1.{count}.conv2": 2})
         assert_comes_back(model, tmp_path / "model", shapes, factory)
 
 
@@ -87,13 +91,12 @@ def test_a_change_by_hand_is_kept_before_between_and_after_techniques(edit, is_o
 def test_a_technique_can_be_undone_or_redone_by_hand(technique, name, replacement, is_own, shapes, tmp_path):
     def factory():
         network = ResNet(8, (4, 4, 8), seed=0).eval()
-        return (
-            nn.Sequential(OrderedDict(conv1=network.conv1, flat=nn.Flatten(), linear=nn.Linear(4096, 2)))
-            if is_own
-            else network
-        )
+        if is_own:
+            return nn.Sequential(OrderedDict(conv1=network.conv1, flat=nn.Flatten(), linear=nn.Linear(4096, 2)))
+        return network
 
-    model = technique(original := factory())
+    original = factory()
+    model = technique(original)
     setattr(model, name, replacement(getattr(original, name)))
     assert_comes_back(model, tmp_path / "model", shapes, factory)
 
@@ -135,4 +138,4 @@ def test_another_librarys_masks_are_refused_before_they_are_lost(shapes, tmp_pat
 
 def test_an_unknown_change_asks_for_an_upgrade(small_resnet):
     with pytest.raises(CourseError, match="Upgrade"):
-        replayed(small_resnet, {}, [("teleport", {})])
+        replayed(small_resnet, {}, [("teleport", {})], {})

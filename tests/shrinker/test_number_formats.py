@@ -13,6 +13,7 @@ TIES = [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0]
 
 @pytest.fixture(scope="module")
 def oracles():
+    """Model Optimizer's own implementations of the formats."""
     require_model_optimizer()
     from modelopt.torch.quantization import qtensor
 
@@ -79,7 +80,8 @@ def test_gradients_pass_straight_through(format):
     x = torch.randn(3, 20, requires_grad=True)
     rounded = round_to(x, format)
     rounded.sum().backward()
-    assert torch.equal(rounded, round_to(x.detach(), format)) and torch.equal(x.grad, torch.ones(3, 20))
+    assert torch.equal(rounded, round_to(x.detach(), format))
+    assert torch.equal(x.grad, torch.ones(3, 20))
 
 
 @pytest.mark.parametrize(
