@@ -34,12 +34,14 @@ class Signature:
 
 
 class Runtime(Protocol[Source_contra, Session_co]):
-    """It builds files from a source, and opens each as a session that a task can call."""
+    """Builds files from a source, and opens each as a session that a task can call."""
 
     suffix: str
+    """Of the files that it builds, such as ".onnx"."""
     precisions: Sequence[str]
     """The number formats that it offers. The original has the first."""
     latency_unit: str
+    """Follows a latency in a report, such as "ms"."""
     packages: Sequence[str]
     """The libraries whose versions a report names, beyond the usual ones."""
     takes_turns: bool
@@ -64,6 +66,8 @@ class FloatGraph:
 
 
 class NetworkSession(Protocol):
+    """An open file of a `NetworkRuntime`."""
+
     def run(self, batches: Iterable[Tensor]) -> list[Tensor]:
         """Return each of the network's outputs, for all batches together."""
 
@@ -75,6 +79,7 @@ class NetworkRuntime(Runtime[FloatGraph, NetworkSession], Protocol):
     """
 
     name: str
+    """For messages, such as "ONNX Runtime"."""
     channel_multiple: int
     """Its kernels work on so many channels at a time, so fewer cost no less."""
 

@@ -12,17 +12,31 @@ from course_utils.storage.export import onnx_bytes
 
 def test_the_file_stands_alone_and_takes_any_batch(small_resnet, tmp_path):
     path = export_onnx(small_resnet.train(), tmp_path / "out" / "model.onnx", classes=["<b>", "café"])
-    assert list(path.parent.iterdir()) == [path] and small_resnet.training
+    assert list(path.parent.iterdir()) == [path]
+    assert small_resnet.training
     assert b"resnet.py" not in path.read_bytes()
+    assert b"pkg.torch" not in path.read_bytes()  # the keys of the exporter's metadata
 
     session = onnxruntime.InferenceSession(path)
-    assert [(each.name, each.shape, each.type) for each in session.get_inputs()] == [
+    assert [(value.name, value.shape, value.type) for value in session.get_inputs()] == [
         ("images", ["N", 3, 32, 32], "tensor(float)")
     ]
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == ["<b>", "café"]
     for images in (torch.rand(1, 3, 32, 32), torch.rand(7, 3, 32, 32)):
         (logits,) = session.run(["logits"], {"images": images.numpy()})
         torch.testing.assert_close(torch.from_numpy(logits), small_resnet.eval()(images), atol=1e-4, rtol=1e-4)
+
+
+class Branching(nn.Module):
+    def forward(self, images):
+        colours = images.mean((2, 3))
+        return torch.cond(colours.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (colours,))
+
+
+def test_a_branch_reveals_no_path_either():
+    content = onnx_bytes(Branching())
+    assert b"then_branch" in content
+    assert b"test_export.py" not in content
 
 
 class Noisy(nn.Module):
@@ -39,7 +53,8 @@ def test_a_file_that_disagrees_with_its_model_is_not_written(tmp_path):
 class OtherwiseWhenExported(nn.Module):
     def __init__(self, usual, exported):
         super().__init__()
-        self.usual, self.exported = usual, exported
+        self.usual = usual
+        self.exported = exported
 
     def forward(self, images):
         return (self.exported if torch.compiler.is_exporting() else self.usual)(images.mean((2, 3)))
@@ -72,7 +87,8 @@ class AttentionWithABias(nn.Module):
 
 
 def test_attention_with_a_bias_is_exported():
-    model, images = AttentionWithABias(), torch.rand(3, 3, 32, 32)
+    model = AttentionWithABias()
+    images = torch.rand(3, 3, 32, 32)
     torch.testing.assert_close(OnnxModel(onnx_bytes(model))(images), model(images), atol=1e-4, rtol=1e-4)
 
 

@@ -12,7 +12,7 @@ from course_utils import CourseError, OnnxModel, Recipe, export_onnx, load_check
 from course_utils.compression.quantization import to_int8
 from course_utils.layers.quantized import Quantizer
 from course_utils.models import ResNet, plain_cnn
-from shrinker.runtimes.onnx import export
+from course_utils.storage import export
 from tests.helpers import modelopt_quantized, with_random_statistics
 
 
@@ -21,6 +21,7 @@ def scales(network):
 
 
 def stored(path, operator, position):
+    """Return the initializers that the nodes of one operator take as their input at `position`."""
     graph = onnx.load(path).graph
     tensors = {tensor.name: to_array(tensor) for tensor in graph.initializer}
     names = [node.input[position] for node in graph.node if node.op_type == operator]
@@ -29,6 +30,7 @@ def stored(path, operator, position):
 
 @pytest.fixture(scope="module")
 def trained(shapes, tmp_path_factory):
+    """A calibrated network, the same after quantization-aware training, and the path of its file."""
     calibrated = to_int8(with_random_statistics(ResNet(8, (4, 8, 8), seed=0)), shapes.train.batches())
     recipe = Recipe(epochs=1, learning_rate=0.01, batch_size=25, weight_decay=0, mixed_precision=False)
     network = train(calibrated, shapes, recipe).model
@@ -45,17 +47,20 @@ def test_the_scales_that_training_learned_are_in_the_file(trained):
 
 
 def test_the_weights_are_int8_and_cannot_saturate_a_cpu_without_vnni(trained):
-    onnx.checker.check_model(trained[2], full_check=True)
-    weights = [array for array in stored(trained[2], "DequantizeLinear", 0) if array.ndim > 1]
-    assert len(weights) == 8 and {array.dtype for array in weights} == {np.dtype("int8")}
+    *_, path = trained
+    onnx.checker.check_model(path, full_check=True)
+    weights = [array for array in stored(path, "DequantizeLinear", 0) if array.ndim > 1]
+    assert len(weights) == 8
+    assert {array.dtype for array in weights} == {np.dtype("int8")}
     assert 2 * 255 * max(np.abs(array.astype(int)).max() for array in weights) <= np.iinfo("int16").max
 
 
 def test_onnx_runtime_runs_every_layer_in_an_integer_kernel(trained, tmp_path):
+    *_, path = trained
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     options.optimized_model_filepath = str(tmp_path / "as_run.onnx")
-    onnxruntime.InferenceSession(trained[2], options)
+    onnxruntime.InferenceSession(path, options)
     kernels = Counter(node.op_type for node in onnx.load(tmp_path / "as_run.onnx").graph.node)
     assert (kernels["QLinearConv"], kernels["QLinearAdd"], kernels["QGemm"], kernels["Conv"]) == (7, 3, 1, 0)
 
@@ -63,7 +68,8 @@ def test_onnx_runtime_runs_every_layer_in_an_integer_kernel(trained, tmp_path):
 def test_dead_channels_and_a_dead_layer_keep_their_biases(shapes, tmp_path):
     model = with_random_statistics(ResNet(8, (4, 8, 8), seed=0)).eval()
     model.conv1.weight.data[0] = 0
-    model.bn1.weight.data[1], model.bn1.bias.data[:2] = 1e-20, 2
+    model.bn1.weight.data[1] = 1e-20
+    model.bn1.bias.data[:2] = 2
     model.layer2[0].conv2.weight.data[:] = 0
     model.layer3[0].bn1.bias.data[:] = -1e3  # so conv2 gets nothing but zeros
     file = OnnxModel(export_onnx(to_int8(model, shapes.train.batches()), tmp_path / "model.onnx"))
@@ -134,6 +140,8 @@ def test_rounding_noise_is_no_disagreement_even_where_the_logits_are_small(shape
 def test_a_shipped_int8_file_meets_its_targets(request, tmp_path, name, kib, flops, least):
     shipped = load_checkpoint(name)
     file = OnnxModel(export_onnx(shipped.model, tmp_path / "model.onnx", classes=shipped.classes))
-    assert file.bytes <= kib * 1024 and measure.count_flops(shipped.model) <= flops
+    assert file.bytes <= kib * 1024
+    assert measure.count_flops(shipped.model) <= flops
     accuracy = measure.accuracy(file, request.getfixturevalue("cifar10").test)
-    assert accuracy >= least and accuracy == pytest.approx(shipped.record["test_accuracy"], abs=0.2)
+    assert accuracy >= least
+    assert accuracy == pytest.approx(shipped.record["test_accuracy"], abs=0.2)

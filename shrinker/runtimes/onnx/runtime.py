@@ -16,7 +16,7 @@ from shrinker.core.timing import benchmark
 from shrinker.layers.calls import Call
 from shrinker.runtimes.base import FloatGraph, NetworkSession, PrecisionPlan, Signature
 from shrinker.runtimes.onnx.export import export_graph
-from shrinker.runtimes.onnx.int8 import count_layers, quantized_file
+from shrinker.runtimes.onnx.int8 import LAYER_OPERATORS, count_layers, quantized_file
 from shrinker.runtimes.onnx.layer_latency import LayerLatencies
 from shrinker.runtimes.onnx.session import OnnxModel
 
@@ -25,13 +25,15 @@ INT8 = "int8"
 
 
 class OnnxRuntime:
+    """A `NetworkRuntime`, which documents the members. It times files on `timing_batch`, with so many `threads`."""
+
     name = "ONNX Runtime"
     suffix = ".onnx"
     precisions: Sequence[str] = (FLOAT, INT8)
     latency_unit = "ms"
     packages: Sequence[str] = ()
     takes_turns = True
-    channel_multiple = 16
+    channel_multiple = 16  # of its integer kernels
 
     def __init__(self, signature: Signature, timing_batch: Tensor, threads: int) -> None:
         self._signature = signature
@@ -61,8 +63,9 @@ class OnnxRuntime:
 
     def open_with_features(self, path: Path) -> NetworkSession:
         model = onnx.load(path)
-        layer_inputs = [node.input[0] for node in model.graph.node if node.op_type in ("Conv", "Gemm", "MatMul")]
-        model.graph.output.extend(onnx.helper.make_empty_tensor_value_info(name) for name in layer_inputs[-1:])
+        layer_inputs = [node.input[0] for node in model.graph.node if node.op_type in LAYER_OPERATORS]
+        if layer_inputs:
+            model.graph.output.append(onnx.helper.make_empty_tensor_value_info(layer_inputs[-1]))
         return _ParallelSession(model.SerializeToString())
 
     def benchmark(self, paths: Sequence[Path], seconds: float) -> list[float]:
@@ -74,7 +77,7 @@ class OnnxRuntime:
         return self._layer_latencies[precision](call)
 
     def depends_on_batch(self, path: Path) -> bool:
-        """A file that measures the ranges of its activations as it runs takes them over the whole batch."""
+        """Return whether the file is quantized dynamically, which takes an activation's range over the whole batch."""
         return any(node.op_type == "DynamicQuantizeLinear" for node in onnx.load(path).graph.node)
 
 
@@ -88,8 +91,8 @@ class _ParallelSession:
 
     def run(self, batches: Iterable[Tensor]) -> list[Tensor]:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            results = list(pool.map(self._run_one, batches))
-        return [torch.cat(parts) for parts in zip(*results, strict=True)]
+            outputs_by_batch = list(pool.map(self._run_one, batches))
+        return [torch.cat(parts) for parts in zip(*outputs_by_batch, strict=True)]
 
     def _run_one(self, batch: Tensor) -> list[Tensor]:
         outputs = self._session.run(None, {self._input_name: batch.contiguous().numpy()})

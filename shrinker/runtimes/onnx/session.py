@@ -18,18 +18,23 @@ class OnnxModel(nn.Module):
         super().__init__()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
-        options.add_session_config_entry("session.force_spinning_stop", "1")  # or it slows the next model in a race
+        # Idle threads that keep spinning would slow down the next model in a benchmark.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
         try:
             content = file if isinstance(file, bytes) else user_path(file).read_bytes()
             self.session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # ONNX Runtime's errors share no narrower class
             raise_if_out_of_resources(error)
+            subject = "the exported model" if isinstance(file, bytes) else file
+            cause = str(error).partition("\n")[0]
             raise CourseError(
-                f"ONNX Runtime cannot open {'the exported model' if isinstance(file, bytes) else file}: "
-                f"{str(error).splitlines()[0]}\nCheck the file, or rewrite the step that it names with standard layers."
+                f"ONNX Runtime cannot open {subject}: {cause}\n"
+                "Check the file, or rewrite the step that it names with standard layers."
             ) from error
         self.bytes = len(content)
-        self._input = self.session.get_inputs()[0].name
+        self._input_name = self.session.get_inputs()[0].name
 
     def forward(self, images: Tensor) -> Tensor:
-        return torch.from_numpy(self.session.run(None, {self._input: images.cpu().contiguous().numpy()})[0])
+        """Return the file's first output, on the CPU."""
+        outputs = self.session.run(None, {self._input_name: images.cpu().contiguous().numpy()})
+        return torch.from_numpy(outputs[0])

@@ -10,38 +10,46 @@ from shrinker.runtimes.onnx import int8
 
 
 @pytest.fixture(scope="module")
-def plain():
+def float_file():
     return onnx_bytes(load_checkpoint("baseline", "shapes").model, ["a", "b"])
 
 
-def error(content, plain, images):
-    return (OnnxModel(content)(images) - OnnxModel(plain)(images)).square().mean()
+def error(content, float_file, images):
+    return (OnnxModel(content)(images) - OnnxModel(float_file)(images)).square().mean()
+
+
+def initializers(content):
+    return [onnx.numpy_helper.to_array(tensor) for tensor in onnx.load_from_string(content).graph.initializer]
 
 
 def integer_weights(content):
-    tensors = map(onnx.numpy_helper.to_array, onnx.load_from_string(content).graph.initializer)
-    return [each for each in tensors if each.dtype == "int8" and each.ndim > 1]
+    return [tensor for tensor in initializers(content) if tensor.dtype == "int8" and tensor.ndim > 1]
 
 
-def test_the_file_is_small_fits_any_cpu_and_gains_from_its_corrected_biases(plain, shapes, monkeypatch, caplog):
-    batches, images = [shapes.train.images / 255], shapes.test.images / 255
-    content = int8.quantized_file(plain, batches)
-    assert len(content) < 0.3 * len(plain) and max(abs(each).max() for each in integer_weights(content)) == 64
+def test_the_file_is_small_fits_any_cpu_and_gains_from_its_corrected_biases(float_file, shapes, monkeypatch, caplog):
+    batches = [shapes.train.images / 255]
+    images = shapes.test.images / 255
+    content = int8.quantized_file(float_file, batches)
+    assert len(content) < 0.3 * len(float_file)
+    assert max(abs(weight).max() for weight in integer_weights(content)) == 64
     assert OnnxModel(content).session.get_modelmeta().custom_metadata_map["classes"] == '["a", "b"]'
-    assert not [each for each in caplog.records if each.levelname == "WARNING"]
-    monkeypatch.setattr(int8, "_correct_biases", lambda *_: None)
-    assert error(content, plain, images) < error(int8.quantized_file(plain, batches), plain, images)
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+    monkeypatch.setattr(int8, "correct_biases", lambda *_: None)
+    uncorrected = int8.quantized_file(float_file, batches)
+    assert error(content, float_file, images) < error(uncorrected, float_file, images)
 
 
-def test_the_layers_that_are_named_stay_in_float(plain, shapes):
-    content = int8.quantized_file(plain, [shapes.train.images[:8] / 255], in_float=range(5))
-    assert int8.count_layers(plain) == 20 and len(integer_weights(content)) == 15
+def test_the_layers_that_are_named_stay_in_float(float_file, shapes):
+    content = int8.quantized_file(float_file, [shapes.train.images[:8] / 255], in_float=range(5))
+    assert int8.count_layers(float_file) == 20
+    assert len(integer_weights(content)) == 15
 
 
-def test_a_transformer_measures_its_ranges_as_it_runs(shapes):
-    plain, images = onnx_bytes(VisionTransformer(hidden_widths=(128,))), shapes.test.images / 255
-    content = int8.quantized_file(plain, [])
-    assert len(integer_weights(content)) == 4 and error(content, plain, images) < 1e-3
+def test_a_transformer_is_quantized_dynamically(shapes):
+    float_file = onnx_bytes(VisionTransformer(hidden_widths=(128,)))
+    content = int8.quantized_file(float_file, [])
+    assert len(integer_weights(content)) == 4
+    assert error(content, float_file, shapes.test.images / 255) < 1e-3
     assert "DynamicQuantizeLinear" in {node.op_type for node in onnx.load_from_string(content).graph.node}
 
 
@@ -60,7 +68,8 @@ def faint_features(network):
 def dead_channels_after_large_activations(network):
     network[0].weight.data *= 1000
     network[2].weight.data /= 1000
-    network[2].weight.data[:16], network[2].bias.data[:16] = 0, 0.5
+    network[2].weight.data[:16] = 0
+    network[2].bias.data[:16] = 0.5
 
 
 def constant_activations(network):
@@ -80,5 +89,5 @@ def test_biases_survive_where_the_weights_or_the_inputs_vanish(spoil):
     images = torch.rand(16, 3, 8, 8)
     content = int8.quantized_file(onnx_bytes(network, image_shape=(3, 8, 8)), [images])
     assert (OnnxModel(content)(images) - network(images)).norm() < 0.02 * network(images).norm()
-    tensors = map(onnx.numpy_helper.to_array, onnx.load_from_string(content).graph.initializer)
-    assert max(abs(tensor.astype(float)).max() for tensor in tensors if tensor.dtype == "int32") <= 2**30
+    biases = [tensor for tensor in initializers(content) if tensor.dtype == "int32"]
+    assert max(abs(bias.astype(float)).max() for bias in biases) <= 2**30
