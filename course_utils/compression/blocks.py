@@ -8,7 +8,7 @@ from torch import nn
 from course_utils.layers.int8 import Int8Network
 from course_utils.models import ResNet
 from shrinker.core import CourseError
-from shrinker.layers.changes import recorded
+from shrinker.layers.changes import record_change
 from shrinker.layers.low_bit import refuse_rounded
 
 __all__ = ["removable", "remove"]
@@ -36,4 +36,4 @@ def remove(model: ResNet, names: Iterable[str]) -> ResNet:
     shorter = copy.deepcopy(model)
     for name in names:
         shorter.set_submodule(name, nn.Identity())
-    return recorded("remove", model, shorter)
+    return record_change("remove", model, shorter)

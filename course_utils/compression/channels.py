@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shrinker.core import CourseError
-from shrinker.layers.changes import recorded
+from shrinker.layers.changes import record_change
 from shrinker.layers.channel_groups import channel_groups
 
 
@@ -40,7 +40,7 @@ def remove_channels(model: nn.Module, masks: Mapping[str, Tensor]) -> nn.Module:
             setattr(narrow.get_submodule(owner), attribute, kept)
         for layer in groups[name].producers + groups[name].consumers:
             _update_sizes(narrow.get_submodule(layer), int(mask.sum()))
-    return recorded("resize", model, narrow)
+    return record_change("resize", model, narrow)
 
 
 def _update_sizes(layer: nn.Module, width: int) -> None:

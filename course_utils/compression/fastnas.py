@@ -16,7 +16,7 @@ from course_utils.models import ResNet
 from course_utils.recipes import Recipe
 from shrinker.core import CourseError, progress_bar
 from shrinker.core.devices import device_of
-from shrinker.layers.changes import recorded
+from shrinker.layers.changes import record_change
 from shrinker.layers.low_bit import refuse_rounded
 from shrinker.loading.images.splits import ImageData
 from shrinker.passes.batchnorm import Loader, recalibrate
@@ -65,7 +65,7 @@ def prune(
             mtn.sample(space, min)
             subnet = mtn.export(space)
     # It leaves the statistics of the last subnet that it tried, which need not be the one that it chose.
-    return recorded("resize", model, recalibrate(subnet, batches).eval())
+    return record_change("resize", model, recalibrate(subnet, batches).eval())
 
 
 def plan(model: nn.Module, data: ImageData, flops: float | str, channel_divisor: int | None) -> tuple[float, int]:

@@ -14,7 +14,7 @@ from shrinker.core import CourseError, progress_bar
 from shrinker.core.devices import device_of
 from shrinker.core.hooks import watching
 from shrinker.core.modules import evaluating
-from shrinker.layers.changes import recorded
+from shrinker.layers.changes import record_change
 from shrinker.layers.low_bit import (
     LOW_BIT_TYPES,
     InputRounder,
@@ -68,14 +68,14 @@ def quantize(model: nn.Module, formats: Formats = "nvfp4", calibration: Tensor |
     for name, layer in rounded.named_modules():
         if isinstance(layer, LowBit) and isinstance(layer.round_input, InputRounder) and name in settings:
             layer.round_input.amax.copy_(amax[name])
-    return recorded("low_bit", model, rounded)
+    return record_change("low_bit", model, rounded)
 
 
 def pack(model: nn.Module) -> nn.Module:
     """Return a copy of a model from `quantize` that holds only the packed bytes, and decodes them as it runs."""
     if not describe(model):
         raise CourseError("The model has no low-bit layer to pack.\nCall quantize first, on a float model.")
-    return recorded("pack", model, packed(model))
+    return record_change("pack", model, packed(model))
 
 
 def bits_per_weight(model: nn.Module, formats: Formats) -> float:

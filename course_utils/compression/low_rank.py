@@ -16,7 +16,7 @@ from shrinker.core import CourseError
 from shrinker.core.devices import device_of, seeded
 from shrinker.core.hooks import watching
 from shrinker.core.modules import evaluating
-from shrinker.layers.changes import recorded
+from shrinker.layers.changes import record_change
 from shrinker.layers.factored import Factored, Rank
 from shrinker.layers.low_bit import refuse_rounded
 
@@ -60,7 +60,7 @@ def factor(model: nn.Module, ranks: Mapping[str, Rank]) -> nn.Module:
             factored.set_submodule(name, factor_layer(layers[name], rank))
         except CourseError as error:
             raise CourseError(f"{name}: {error}") from error
-    return recorded("factor", model, factored)
+    return record_change("factor", model, factored)
 
 
 class _Option(NamedTuple):

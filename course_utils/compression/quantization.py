@@ -14,7 +14,7 @@ from shrinker.core import CourseError
 from shrinker.core.devices import device_of, seeded
 from shrinker.core.hooks import watching
 from shrinker.core.modules import evaluating
-from shrinker.layers.changes import recorded
+from shrinker.layers.changes import record_change
 from shrinker.layers.int8_limits import ACTIVATION_LIMIT, BIAS_LIMIT, SMALLEST_RANGE, WEIGHT_LIMIT
 from shrinker.layers.low_bit import refuse_rounded
 from shrinker.passes.batchnorm import Loader, images_of
@@ -37,7 +37,7 @@ def mse_amax(rows: Tensor, low: int, high: int) -> Tensor:
 def fold_batchnorm(model: nn.Module) -> nn.Module:
     """Return a copy for evaluation, in which each BatchNorm after a float convolution is merged into it."""
     skipped = custom_layers(model)
-    return recorded("fold", model, folded(model, skipped), skipped)
+    return record_change("fold", model, folded(model, skipped), skipped)
 
 
 def layer_inputs(model: nn.Module, images: Tensor) -> dict[str, Tensor]:
@@ -82,7 +82,7 @@ def to_int8(model: nn.Module, calibration: Loader) -> nn.Module:
             # The bias is stored in 32 bits, in units of both scales. A nearly dead channel would overflow them.
             floor = (layer.bias.abs() + 1).log() - quantizer.log_scale - torch.tensor(float(BIAS_LIMIT)).log()
             layer.log_scale.clamp_(min=floor)
-    return recorded("int8", plain, network, skipped)
+    return record_change("int8", plain, network, skipped)
 
 
 def _require_same_logits(model: nn.Module, rewritten: nn.Module, images: Tensor) -> None:

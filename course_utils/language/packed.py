@@ -12,7 +12,7 @@ from shrinker.core import CourseError, user_path
 from shrinker.core.devices import default_device, seeded
 from shrinker.core.tensor_files import read_tensors, write_tensors
 from shrinker.layers import low_bit
-from shrinker.layers.changes import record_of, replayed
+from shrinker.layers.changes import record_of, replay_changes
 from shrinker.loading.language.model import LanguageModel, import_transformers
 
 KIND = "language model"
@@ -40,7 +40,9 @@ def load_packed(path: str | Path) -> LanguageModel:
                 config, dtype=torch.float32, trust_remote_code=False
             )
         original = {"family": LanguageModel.FAMILY, "config": fields["config"]}
-        model = replayed(LanguageModel(network), original, language_model_fields(fields)["changes"], NETWORK_CHANGES)
+        model = replay_changes(
+            LanguageModel(network), original, language_model_fields(fields)["changes"], NETWORK_CHANGES
+        )
         expected_shapes = {name: tensor.shape for name, tensor in distinct_tensors(model).items()}
         if expected_shapes != {name: tensor.shape for name, tensor in tensors.items()}:
             raise ValueError("its tensors do not fit its architecture")

@@ -22,7 +22,7 @@ from shrinker.core.errors import cause_of, raise_if_machine_failed
 from shrinker.core.memory_format import ChannelsLastGuard
 from shrinker.folders.outputs import Outputs
 from shrinker.layers import sizes
-from shrinker.layers.changes import recorded
+from shrinker.layers.changes import record_change
 from shrinker.loading.images.class_balance import representative_sample
 from shrinker.passes.channels import ChannelPruning
 from shrinker.passes.pruner import Depth, Pruner
@@ -75,7 +75,7 @@ def prune_with_fastnas(context: StepContext, flops: float, divisor: int) -> Step
     mto.save(subnet, saved)
     with fastnas.quietly():
         restored = mto.restore(fastnas.plain_copy(context.model), io.BytesIO(saved.getvalue()))
-    model = recorded("resize", context.model, restored).to(default_device()).eval()
+    model = record_change("resize", context.model, restored).to(default_device()).eval()
     _require_usable(model, context)
     outputs = Outputs(context.resume_file.parent)
     outputs.write(MODELOPT_FILE, saved.getvalue())

@@ -20,7 +20,7 @@ from shrinker.core.devices import default_device
 from shrinker.core.errors import raise_if_out_of_resources
 from shrinker.core.tensor_files import read_tensors, write_tensors
 from shrinker.layers import low_bit
-from shrinker.layers.changes import Change, Replay, record_of, replayed
+from shrinker.layers.changes import Change, Replay, record_of, replay_changes
 from shrinker.layers.own import OwnNetwork
 from shrinker.loading.classifiers.factories import Factory, build, is_torchvision_name
 from shrinker.loading.images.splits import ImageData
@@ -150,7 +150,7 @@ def _rebuild(
     """Build the original network, replay its changes and load the tensors. `subject` names it in errors."""
     model = _build_original(original, subject, factory, classes)
     try:
-        model = replayed(model, original, changes, NETWORK_CHANGES)
+        model = replay_changes(model, original, changes, NETWORK_CHANGES)
         model.load_state_dict(tensors)
     except (AttributeError, RuntimeError) as error:
         raise_if_out_of_resources(error)

@@ -56,7 +56,7 @@ _LAYER_KINDS = {  # inferred changes are recorded in this order
 }
 
 
-def recorded(kind: str, before: nn.Module, after: Model, skipped: ByLayer | None = None) -> Model:
+def record_change(kind: str, before: nn.Module, after: Model, skipped: ByLayer | None = None) -> Model:
     """Give `after` the record of `before` and one more change of this `kind`, and return it.
 
     A change of the whole network passes the layers that it `skipped`. Any other is found by comparing the two models.
@@ -83,7 +83,7 @@ def record_of(model: nn.Module) -> Record:
     return Record(record.original, tuple(changes), layers)
 
 
-def replayed(
+def replay_changes(
     model: nn.Module, original: Mapping[str, Any], changes: Sequence[Change], network_kinds: Mapping[str, Replay]
 ) -> nn.Module:
     """Return the architecture that `changes` make of `model`, which is modified. Its weights are still to be loaded.

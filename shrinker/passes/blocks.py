@@ -9,7 +9,7 @@ from shrinker.core.devices import device_of
 from shrinker.core.hooks import watching
 from shrinker.core.modules import evaluating, sharing_tensors, weighted_layers
 from shrinker.layers import sizes
-from shrinker.layers.changes import recorded
+from shrinker.layers.changes import record_change
 from shrinker.layers.factored import Factored
 from shrinker.passes.base import Context, Cut, Site
 
@@ -37,7 +37,7 @@ class BlockRemoval:
         shorter = sharing_tensors(model)
         inner_blocks_first = sorted((cut.site for cut in cuts), reverse=True)
         sizes.remove(shorter, dict.fromkeys(inner_blocks_first, True))
-        return recorded("remove", model, shorter)
+        return record_change("remove", model, shorter)
 
     def describe(self, original: nn.Module, model: nn.Module) -> str | None:
         """Name the blocks that have been removed."""

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from shrinker.core.devices import seeded
 from shrinker.core.modules import sharing_tensors
-from shrinker.layers.changes import recorded
+from shrinker.layers.changes import record_change
 from shrinker.layers.factored import Factored, Rank
 from shrinker.passes import linear_algebra
 from shrinker.passes.statistics import LayerStatistics
@@ -80,7 +80,7 @@ def replace_with_factors(model: nn.Module, factors: Mapping[str, Factored]) -> n
     factored = sharing_tensors(model)
     for name, layers in factors.items():
         factored.set_submodule(name, layers)
-    return recorded("factor", model, factored)
+    return record_change("factor", model, factored)
 
 
 def _as_pair(rank: Rank) -> tuple[int, int]:

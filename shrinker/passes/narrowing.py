@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from shrinker.core.modules import sharing_tensors
-from shrinker.layers.changes import recorded
+from shrinker.layers.changes import record_change
 from shrinker.layers.sizes import HEAD_SIZES
 from shrinker.passes import linear_algebra
 from shrinker.passes.channel_groups import ChannelGroup
@@ -40,7 +40,7 @@ def narrow(
             _remove_inputs(narrower.get_submodule(name), removed, statistics.get(name))
         else:
             _remove_outputs(narrower.get_submodule(name), removed)
-    return recorded("resize", model, narrower)
+    return record_change("resize", model, narrower)
 
 
 def refit_weight(weight: Tensor, moments: Tensor, removed: Tensor) -> Tensor:

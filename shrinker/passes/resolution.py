@@ -10,7 +10,7 @@ from shrinker.core.errors import raise_if_out_of_resources
 from shrinker.core.modules import sharing_tensors
 from shrinker.layers import resolution
 from shrinker.layers.calls import calls_of
-from shrinker.layers.changes import recorded
+from shrinker.layers.changes import record_change
 from shrinker.passes.base import Context, Cut, Site, nearest_multiple
 
 _FIRST_LAYER = "normalize"  # the name of the layer that resizes
@@ -71,4 +71,4 @@ def _smaller_sizes(current_size: Sequence[int]) -> list[tuple[int, ...]]:
 def _resized(model: nn.Module, size: Sequence[int]) -> nn.Module:
     smaller = sharing_tensors(model)
     resolution.convert(smaller, {_FIRST_LAYER: size})
-    return recorded("resolution", model, smaller)
+    return record_change("resolution", model, smaller)

@@ -12,7 +12,7 @@ from torch.nn.utils import prune
 from course_utils import CourseError, load_checkpoint, save_checkpoint
 from course_utils.compression import blocks, fp4, low_rank, quantization
 from course_utils.models import ResNet, plain_cnn
-from shrinker.layers.changes import record_of, replayed
+from shrinker.layers.changes import record_of, replay_changes
 from shrinker.layers.own import OwnNetwork
 from tests.helpers import narrowed
 
@@ -138,4 +138,4 @@ def test_another_librarys_masks_are_refused_before_they_are_lost(shapes, tmp_pat
 
 def test_an_unknown_change_asks_for_an_upgrade(small_resnet):
     with pytest.raises(CourseError, match="Upgrade"):
-        replayed(small_resnet, {}, [("teleport", {})], {})
+        replay_changes(small_resnet, {}, [("teleport", {})], {})

@@ -7,7 +7,7 @@ from torch import nn
 from course_utils import CourseError, compress, load_checkpoint, measure, save_checkpoint
 from course_utils.compression import batchnorm, quantization
 from course_utils.layers.int8 import Int8Network
-from shrinker.layers.changes import recorded
+from shrinker.layers.changes import record_change
 from shrinker.loading.classifiers.own_network import wrapped
 from shrinker.loading.classifiers.weights import load_weights, read_weights
 from tests import networks
@@ -120,7 +120,7 @@ def test_a_layer_that_makes_its_weight_at_each_call_stays_in_float(normalized, s
 
 def test_an_int8_checkpoint_that_spared_no_subclass_still_opens(shapes, tmp_path):
     model = networks.with_subclasses(10).eval()
-    save_checkpoint(older := recorded("int8", model, Int8Network(model)), tmp_path / "file", shapes)
+    save_checkpoint(older := record_change("int8", model, Int8Network(model)), tmp_path / "file", shapes)
     opened = load_checkpoint(tmp_path / "file", factory=networks.with_subclasses).model
     assert opened.state_dict().keys() == older.state_dict().keys()
 
