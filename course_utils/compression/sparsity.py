@@ -28,7 +28,7 @@ def checked_sparsity(sparsity: float) -> float:
     """Return `sparsity` as a float, or refuse one that is not from 0 to below 1."""
     if not (isinstance(sparsity, Real) and 0 <= sparsity < 1):
         raise CourseError(
-            f"The sparsity {sparsity!r} cannot be used.\nGive the fraction to remove, from 0 to below 1: 0.9 is 90%."
+            f"The sparsity {sparsity!r} cannot be used.\nGive the fraction to remove, 0 to below 1: 0.9 means 90%."
         )
     return float(sparsity)
 
