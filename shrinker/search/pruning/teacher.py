@@ -43,6 +43,15 @@ class Teacher:
     def distill(self, model: nn.Module, was_cut: bool, planned_end: float, latest_end: float) -> Training:
         """Train a copy of `model` until about `planned_end`. Raise `OutOfTime` if `latest_end` passes."""
         clock = self.settings.clock
+
+        def give_up_if_late() -> None:
+            if clock() > latest_end:
+                raise OutOfTime
+
+        def targets_in_time(inputs: Tensor) -> Tensor:
+            give_up_if_late()
+            return self.targets_of(inputs)
+
         release_freed_memory()
         student_seconds = self._training_seconds_per_example(model, was_cut)
         most_examples = self.settings.most_epochs * self.task.training_size
@@ -53,15 +62,10 @@ class Teacher:
             tuning.TEACHER_TIME_FRACTION * seconds / self._seconds_per_example,
             most_examples,
         )
-        examples = self._add_examples(max(self.batch_size, int(new_examples)))
+        examples = self._add_examples(max(self.batch_size, int(new_examples)), targets_in_time)
         affordable = (planned_end - clock()) / student_seconds
         count = int(max(self.batch_size, min(most_examples, affordable)))
         examples = examples.tail(count)
-
-        def give_up_if_late() -> None:
-            if clock() > latest_end:
-                raise OutOfTime
-
         started = clock()
         schedule = schedule_for(model, count, self.batch_size, was_cut)
         student = self.task.student(model, examples)
@@ -71,7 +75,8 @@ class Teacher:
 
     def _training_seconds_per_example(self, model: nn.Module, was_cut: bool) -> float:
         """Return what training on one example takes. The first of the timed steps is left out: it allocates memory."""
-        known_examples = self._examples or self._add_examples(2 * self.batch_size)  # this times the teacher too
+        # The first examples time the teacher too.
+        known_examples = self._examples or self._add_examples(2 * self.batch_size, self.targets_of)
         examples = known_examples.tail(self.batch_size)
         step_ends = []
 
@@ -85,14 +90,12 @@ class Teacher:
         step_seconds = (step_ends[-1] - step_ends[0]) / (len(step_ends) - 1)
         return max(_SHORTEST_TIME, step_seconds / self.batch_size)
 
-    def _add_examples(self, count: int) -> TrainingSet:
+    def _add_examples(self, count: int, targets_of: Callable[[Tensor], Tensor]) -> TrainingSet:
         """Draw new examples, and return them with as many of the earlier ones as memory allows."""
         release_freed_memory()
         started = self.settings.clock()
         numbers = range(self._examples_made, self._examples_made + count)
-        examples: TrainingSet = self.task.with_more_examples(
-            self._examples, self.targets_of, numbers, self.settings.seed
-        )
+        examples: TrainingSet = self.task.with_more_examples(self._examples, targets_of, numbers, self.settings.seed)
         self._examples_made += count
         self._seconds_per_example = max(_SHORTEST_TIME, (self.settings.clock() - started) / count)
         self._examples = examples.tail(max(count, tuning.MOST_CACHED_VALUES // examples.values_per_example))

@@ -20,7 +20,8 @@ from shrinker.layers.own import OwnNetwork
 from shrinker.loading.classifiers.starting_point import from_network
 from shrinker.loading.images.source import ImageSource
 from shrinker.passes.pruner import Pruner
-from shrinker.search.pruning.teacher import Teacher
+from shrinker.search.pruning.teacher import OutOfTime, Teacher
+from shrinker.tasks.classification.task import ClassificationTask
 from tests.fakes import FakeClock, FakeRuntime
 from tests.released.cases_v2 import DATA, FACTORY, STORED
 
@@ -115,6 +116,21 @@ def test_a_training_is_given_up_if_the_machine_slows_down_too_much(tmp_path):
         result = search(tmp_path, clock, small_start(), minutes=5, speedup=4)
     assert "no time" in result.report["skipped"]["further cuts"]
     assert result.met and 300 < clock.time < 1.12 * 300
+
+
+def test_a_teacher_that_slows_down_too_much_is_stopped(tmp_path):
+    start = small_start()
+    task = ClassificationTask(start.data, True, start.framing, flip=True, batch=1)
+    clock = FakeClock()
+
+    def targets_of(images):
+        clock.time += len(images) * (0.01 if clock.time < 5 else 0.1)
+        return task.targets_of(start.model, images)
+
+    teacher = Teacher(task, targets_of, 32, SearchSettings(runs_folder=tmp_path, clock=clock))
+    with pytest.raises(OutOfTime):
+        teacher.distill(start.model, was_cut=True, planned_end=100, latest_end=110)
+    assert clock.time < 120
 
 
 def test_the_page_keeps_the_users_text_as_text(tmp_path):
