@@ -38,7 +38,7 @@ class ClassificationWording:
         self._notes = notes
 
     def value_after(self, original_value: float, drop: float) -> float:
-        return min(100, original_value - drop)
+        return max(0, min(100, original_value - drop))
 
     def data(self) -> str:
         return f"{self._data}{'' if self._has_labels else ', without labels'}"
