@@ -18,6 +18,7 @@ from course_utils._system.settings import BUNDLED, IN_CHECKOUT, data_source, hom
 
 NOTEBOOKS = BUNDLED / "notebooks"
 LABS = "labs"
+QUICKSTART = "quickstart.ipynb"
 _FIRST_LESSON = "00_start_here.ipynb"
 
 
@@ -38,7 +39,7 @@ def write_notebook(path: Path, notebook: dict[str, Any]) -> None:
 
 
 def notebooks_in(folder: Path) -> list[Path]:
-    """The lessons, and then the labs."""
+    """The lessons and the quickstart, and then the labs."""
     return [path for place in (folder, folder / LABS) for path in sorted(place.glob("[!.]*.ipynb"))]
 
 
