@@ -1,6 +1,8 @@
 """Runs lessons top to bottom (`quick` profile, CIFAR-10) and stores the outputs that the repository keeps.
 
 python -m studies.lesson_outputs notebooks/02_fastnas_pruning.ipynb
+
+The quickstart has no profiles. It runs with the Colab recipe's settings, on CIFAR-10's binary or parquet files.
 """
 
 import base64

@@ -3,7 +3,7 @@
 `--python` names the interpreter of an environment with ipykernel, and with the versions that are to be tried. The
 course's wheel lies beside the notebook, whose first cell installs it there if it is missing. Labs are filled in with
 their solutions. The memory is the kernel's peak resident size, plus that of the largest process that it started.
-A notebook that fails gets a row with its error: delete that row to run it again.
+A notebook that fails gets a row with its error: delete that row to run it again. The quickstart makes its short run.
 """
 
 import json
@@ -29,7 +29,8 @@ from studies.common import Row, fill_in, image_options, list_parser, matching, w
 
 RUNS = [{"notebook": path.stem} for path in notebooks_in(NOTEBOOKS)]
 LAST_CELL = """\
-import json, resource, sys
+import glob, json, resource, sys
+sys.path += glob.glob("*.whl")  # the quickstart does not install the course
 from course_utils._system.environment import versions
 peak = sum(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
 print(json.dumps({"peak_bytes": peak * (1 if sys.platform == "darwin" else 1024), "kernel_versions": versions()}))
@@ -38,6 +39,8 @@ print(json.dumps({"peak_bytes": peak * (1 if sys.platform == "darwin" else 1024)
 
 def run(python: Path, data: str, hand_out: Path, settings: Row) -> Row:
     notebook = nbformat.read(next(hand_out.rglob(f"{settings['notebook']}.ipynb")), as_version=4)
+    for cell in notebook.cells:
+        cell.source = cell.source.replace("SHORT_RUN = False", "SHORT_RUN = True")
     notebook.cells.append(nbformat.v4.new_code_cell(LAST_CELL))
     kernel: Any = AsyncKernelManager()
     kernel.kernel_spec.argv[0] = str(python)

@@ -12,13 +12,13 @@ import nbformat
 import pytest
 
 import course_utils
-from course_utils.cli.lessons import NOTEBOOKS, notebooks_in
+from course_utils.cli.lessons import NOTEBOOKS, QUICKSTART, notebooks_in
 from course_utils.exercises import EXERCISES
 from course_utils.exercises.labs import NAMES, load_lab
 
 PATHS = notebooks_in(NOTEBOOKS)
-LESSONS = [path for path in PATHS if path.parent == NOTEBOOKS]
-LABS = [path for path in PATHS if path not in LESSONS]
+LESSONS = [path for path in PATHS if path.parent == NOTEBOOKS and path.name != QUICKSTART]
+LABS = [path for path in PATHS if path.parent != NOTEBOOKS]
 
 
 def code_cells(path, tag=None):
@@ -27,18 +27,22 @@ def code_cells(path, tag=None):
 
 
 @pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
-def test_outputs_are_from_one_clean_quick_run_on_cifar10(path):
+def test_outputs_are_from_one_clean_run(path):
     cells = code_cells(path)
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
-    assert re.match(
-        r"(cifar10: .*|Python.*\nmodel SmolLM2-135M)\nprofile quick", code_cells(path, "settings")[0].outputs[0].text
-    )
     assert path.stat().st_size < 1e6
     for output in (output for cell in cells for output in cell.outputs):
         assert output.output_type != "error" and output.get("name") != "stderr"
         assert not re.search(r"\r|site-packages|/(home|root|tmp|Users)/", output.get("text", ""))
         assert "image/png" not in output.get("data", {}) or output.metadata["image/png"]["alt"]
     assert not any(cell.outputs for cell in code_cells(path, "data-set-images"))
+
+
+@pytest.mark.parametrize("path", LESSONS + LABS, ids=lambda path: path.stem)
+def test_outputs_are_from_a_quick_run_on_cifar10(path):
+    assert re.match(
+        r"(cifar10: .*|Python.*\nmodel SmolLM2-135M)\nprofile quick", code_cells(path, "settings")[0].outputs[0].text
+    )
 
 
 def test_every_lesson_has_three_checked_exercises_and_every_exercise_has_a_lesson():
@@ -88,7 +92,7 @@ def test_the_source_that_a_lesson_shows_is_todays(path):
 @pytest.fixture
 def set_up_cell(monkeypatch, tmp_path):
     """The cell that all lessons share, in an empty folder where the course seems not to be installed."""
-    (source,) = {code_cells(path, "set-up")[0].source for path in PATHS}
+    (source,) = {code_cells(path, "set-up")[0].source for path in LESSONS + LABS}
     find_spec = util.find_spec
     monkeypatch.setattr(
         util, "find_spec", lambda name, *rest: None if name == "course_utils" else find_spec(name, *rest)

@@ -1,4 +1,4 @@
-"""The quickstart stands alone, agrees with the course, and says what its stored run shows. nbval checks that it runs."""
+"""The quickstart stands alone, agrees with the course, and says what its stored run shows. nbval runs it."""
 
 import ast
 import hashlib

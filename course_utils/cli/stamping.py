@@ -6,7 +6,7 @@ from urllib.parse import quote, urlsplit
 
 from course_utils._system import CourseError
 from course_utils._system.settings import IN_CHECKOUT
-from course_utils.cli.lessons import NOTEBOOKS, notebooks_in, read_notebook, write_notebook
+from course_utils.cli.lessons import NOTEBOOKS, QUICKSTART, notebooks_in, read_notebook, write_notebook
 
 _COLAB = "https://colab.research.google.com"
 _BADGE = re.compile(r"\[!\[Open in Colab\]\(\S*?\)\]\(\S*?\) *\n*")
@@ -21,7 +21,9 @@ def stamp(address: str, folder: Path | None, branch: str | None) -> None:
     folder = folder or NOTEBOOKS
     notebooks = {path: read_notebook(path) for path in notebooks_in(folder)}
     lessons = {
-        path: each for path, each in notebooks.items() if any(_SETTING.search(c["source"]) for c in each["cells"])
+        path: each
+        for path, each in notebooks.items()
+        if path.name == QUICKSTART or any(_SETTING.search(c["source"]) for c in each["cells"])
     }
     if not lessons:
         raise CourseError(f"{folder} holds no lesson.\nName the folder that has the notebooks.")

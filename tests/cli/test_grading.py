@@ -10,6 +10,7 @@ from course_utils.cli.grading.supervisor import charged_seconds
 from course_utils.cli.lessons import read_notebook, write_notebook
 from course_utils.exercises.labs import NAMES, load_lab
 from course_utils.exercises.labs.marking import lab_of
+from tests import quickstart
 from tests.cli.handing_in import grades, hand_in
 
 
@@ -20,6 +21,12 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 def statuses(row, *names):
     return [row[name] for name in names]
+
+
+@pytest.mark.slow
+def test_the_quickstart_has_no_exercises():
+    hand_in("quickstart.ipynb", *(cell.source for cell in quickstart.cells().values() if cell.cell_type == "code"))
+    assert grades()["quickstart.ipynb"]["status"] == "no exercises"
 
 
 def test_the_courses_checks_score_a_whole_lesson():

@@ -2,7 +2,7 @@ import nbformat
 import pytest
 
 from course_utils.cli import main
-from course_utils.cli.lessons import NOTEBOOKS, notebooks_in
+from course_utils.cli.lessons import NOTEBOOKS, QUICKSTART, notebooks_in
 
 
 @pytest.fixture
@@ -29,7 +29,8 @@ def test_a_new_stamp_replaces_the_old_one_in_every_lesson(lessons):
     assert main(["stamp", "https://github.com/first/course", str(lessons)]) == 0
     assert main(["stamp", "https://github.com/fork/my.course.git/", str(lessons), "--branch", "autumn"]) == 0
     for name, text in texts(lessons).items():
-        assert 'REPOSITORY = "https://github.com/fork/my.course.git@autumn"' in text and "first/course" not in text
+        installs_the_course = 'REPOSITORY = "https://github.com/fork/my.course.git@autumn"' in text
+        assert installs_the_course == (name != QUICKSTART) and "first/course" not in text
         assert text.count("Open in Colab") == 1 and f"/github/fork/my.course/blob/autumn/notebooks/{name})" in text
     assert main(["stamp", "file:///course", str(lessons)]) == 0
     assert texts(lessons) == plain and not any("Open in Colab" in text for text in plain.values())

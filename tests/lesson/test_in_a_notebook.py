@@ -9,8 +9,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from course_utils import CourseError
-from course_utils.cli.lessons import NOTEBOOKS, notebooks_in
-from tests.test_notebooks import code_cells
+from tests.test_notebooks import LABS, LESSONS, code_cells
 
 START = "import torch\nfrom course_utils import start_lesson\nlesson = start_lesson(seed={})"
 DRAW = "drawn = torch.rand(3, device=lesson.device).tolist()"
@@ -26,7 +25,7 @@ TYPOS = {
 }
 SETTINGS_CELLS = {
     name: code_cells(path, "settings")[0].source
-    for path in notebooks_in(NOTEBOOKS)
+    for path in LESSONS + LABS
     for name in re.findall(r"^([A-Z_]+) = ", code_cells(path, "settings")[0].source, re.MULTILINE)
 }
 
