@@ -23,7 +23,7 @@ def stamp(address: str, folder: Path | None, branch: str | None) -> None:
     lessons = {
         path: notebook
         for path, notebook in notebooks.items()
-        if any(_SETTING.search(cell["source"]) for cell in notebook["cells"])
+        if path.name == QUICKSTART or any(_SETTING.search(cell["source"]) for cell in notebook["cells"])
     }
     if not lessons:
         raise CourseError(f"{folder} holds no lesson.\nName the folder that has the notebooks.")

@@ -11,6 +11,7 @@ from course_kit.grading.release_1 import exercises_added_since
 from course_kit.grading.supervisor import charged_seconds
 from course_kit.labs import NAMES, load_lab
 from course_kit.labs.scoring import identify_lab
+from tests import quickstart
 from tests.course_kit.grading.handing_in import grades, hand_in
 
 
@@ -21,6 +22,12 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 def statuses(row, *names):
     return [row[name] for name in names]
+
+
+@pytest.mark.slow
+def test_the_quickstart_has_no_exercises():
+    hand_in("quickstart.ipynb", *(cell.source for cell in quickstart.cells().values() if cell.cell_type == "code"))
+    assert grades()["quickstart.ipynb"]["status"] == "no exercises"
 
 
 def test_the_courses_checks_score_a_whole_lesson():
