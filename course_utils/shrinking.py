@@ -12,7 +12,7 @@ from course_utils.data import ImageData
 from course_utils.data.sources import require_results_folder
 from course_utils.models import ResNet, VisionTransformer
 from course_utils.profiles import Settings, read_settings
-from course_utils.run.inputs import image_source, starting_point
+from course_utils.run.inputs import image_source, starting_point, title_of
 from course_utils.storage.checkpoints import load_checkpoint, save_checkpoint
 from shrinker.api import shrink_classifier, shrink_language_model
 from shrinker.core import CourseError, user_path
@@ -24,7 +24,7 @@ from shrinker.engine import Request, Shrunk
 from shrinker.layers.low_bit import refuse_rounded
 from shrinker.layers.own import OwnNetwork
 from shrinker.loading.classifiers.drop_in import in_place_of
-from shrinker.loading.classifiers.factories import Factory, source_of
+from shrinker.loading.classifiers.factories import Factory
 from shrinker.loading.classifiers.normalization import Normalization
 from shrinker.loading.classifiers.starting_point import StartingPoint
 from shrinker.loading.classifiers.weights import Weights
@@ -110,9 +110,9 @@ def shrink(
     if isinstance(model, ResNet | VisionTransformer | OwnNetwork):
         normalize = normalize or "none"  # the course's networks hold theirs
     images = image_source(settings, given, image_size, classes, may_lack_labels=True)
-    start = starting_point(images, model, weights, factory, normalize, settings.seed)
-    start, notes = checked_original(start, classes)
-    request = Request(_title_of(model), targets, _search_settings(settings, out), started)
+    given_start = starting_point(images, model, weights, factory, normalize, settings.seed)
+    start, notes = checked_original(given_start, classes)
+    request = Request(title_of(model), targets, _search_settings(settings, out), started)
     result = shrink_classifier(request, start, checkpoints_for(start), notes=notes, flip=flip)
     if isinstance(model, nn.Module) and isinstance(result.model, OwnNetwork):
         return replace(result, model=in_place_of(model, result.model))
@@ -149,10 +149,3 @@ def _refuse_image_flags(flags: Mapping[str, bool]) -> None:
     for name, is_given in flags.items():
         if is_given:
             raise CourseError(f"--{name} is for image classifiers, and this is a language model.\nLeave it out.")
-
-
-def _title_of(model: Factory | Path | nn.Module) -> str:
-    """Return the name that the user knows the model by, without the folders of this computer."""
-    if isinstance(model, nn.Module):
-        return type(model).__name__
-    return source_of(str(model) if isinstance(model, Path) else model)

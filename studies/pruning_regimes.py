@@ -1,6 +1,6 @@
 """One shot or many rounds? Six claims of Janusz et al. (2025), tested on the shipped checkpoints.
 
-The four regimes on ResNet20 and the criteria under `geometric` have three seeds, and the other comparisons two.
+The four regimes on ResNet20 have three seeds, and the other comparisons two.
 Every run has the same cap on its retraining, a constant tenth of the original learning rate, and patience, except:
 
 fixed   no patience: every round uses its whole share of the cap
@@ -38,7 +38,7 @@ _SGD = Recipe(
 )
 RECIPES = {"baseline": _SGD, "transformer": replace(_SGD, learning_rate=3e-4, adamw=True, weight_decay=0.05)}
 
-_USUAL = {"model": "baseline", "unit": "weights", "criterion": "magnitude", "stopping": "patience"}
+USUAL = {"model": "baseline", "unit": "weights", "criterion": "magnitude", "stopping": "patience"}
 _MAIN_ARMS: list[Row] = [{"regime": regime, "sparsity": p} for p in (0.9, 0.7, 0.97) for regime in regimes.REGIMES]
 _SIDE_ARMS: list[Row] = [
     *({"regime": "one_shot", "sparsity": p, "criterion": name} for p in (0.7, 0.97) for name in ("taylor", "obd")),
@@ -46,11 +46,8 @@ _SIDE_ARMS: list[Row] = [
     *({"regime": regime, "sparsity": 0.75, "unit": "channels"} for regime in ("one_shot", "geometric")),
     *({"regime": regime, "sparsity": 0.9, "model": "transformer"} for regime in regimes.REGIMES),
 ]
-_MAIN_ARMS += [
-    {"regime": "geometric", "sparsity": p, "criterion": name} for p in (0.97, 0.7) for name in ("taylor", "obd")
-]
 _ARMS_BY_SEED = {0: _MAIN_ARMS + _SIDE_ARMS, 1: _MAIN_ARMS + _SIDE_ARMS, 2: _MAIN_ARMS}
-RUNS = [_USUAL | arm | {"cap_epochs": CAP_EPOCHS, "seed": seed} for seed, arms in _ARMS_BY_SEED.items() for arm in arms]
+RUNS = [USUAL | arm | {"cap_epochs": CAP_EPOCHS, "seed": seed} for seed, arms in _ARMS_BY_SEED.items() for arm in arms]
 
 
 def run(source: str, settings: Row) -> Row:

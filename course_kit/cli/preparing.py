@@ -2,7 +2,6 @@
 
 import filecmp
 from collections.abc import Callable
-from itertools import count
 from pathlib import Path
 
 from course_kit.cli.offline_kit import complete_kit
@@ -14,6 +13,7 @@ from course_utils.language.model import SMOLLM2, load_language_model
 from shrinker.core import CourseError, user_path, writable_folder, write_atomically
 from shrinker.core.environment import quoted
 from shrinker.core.errors import raise_if_out_of_resources, resource_failures_explained
+from shrinker.core.files import next_free_path
 from shrinker.loading.hub import hub_folder
 
 _MODEL_FILES = ("*.json", "*.safetensors", "*.txt", "*.model", "LICENSE*", "README.md")
@@ -89,7 +89,6 @@ def _write_keeping_old(path: Path, content: bytes) -> None:
     if path.exists():
         if path.read_bytes() == content:
             return
-        names = (path.with_name(f"{path.name}.old{number}") for number in count(1))
-        kept = path.rename(next(name for name in names if not name.exists()))
+        kept = path.rename(next_free_path(path, pattern="{name}.old{number}", first_number=1))
         print(f"{path} held something else, which is now in {kept.name}.")
     write_atomically(path, content)

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
-from course_kit.cli.lessons import NOTEBOOKS, notebooks_in, read_notebook, write_notebook
+from course_kit.cli.lessons import NOTEBOOKS, QUICKSTART, notebooks_in, read_notebook, write_notebook
 from course_utils._system.settings import IN_CHECKOUT
 from shrinker.core import CourseError
 

@@ -6,11 +6,11 @@ import io
 import json
 import os
 import re
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from shrinker.core import CourseError, writable_folder, write_atomically
+from shrinker.core.files import next_free_path
 
 Row = dict[str, Any]
 _COLUMNS = ("notebook", "status", "correct", "out of", "seconds", "notes")
@@ -46,8 +46,7 @@ class Gradebook:
         self.rows = {name: row for name, row in self.rows.items() if name not in outdated}
         self._fingerprints = fingerprints
         if has_marks:
-            copies = (self._out.with_stem(f"{self._out.stem}.earlier-{number}") for number in count(1))
-            copy = next(path for path in copies if not os.path.lexists(path))
+            copy = next_free_path(self._out, pattern="{stem}.earlier-{number}{suffix}", first_number=1)
             write_atomically(copy, self._out.read_bytes())
             print(f"Notebooks, checks or settings have changed. The earlier marks are now in {copy}.")
         if outdated:

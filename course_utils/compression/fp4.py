@@ -59,7 +59,7 @@ def quantize(model: nn.Module, formats: Formats = "nvfp4", calibration: Tensor |
         if not model.get_parameter(f"{name}.weight".lstrip(".")).isfinite().all():
             raise CourseError(f"The weights of {name} hold NaN or infinite values.\nLoad an intact checkpoint.")
     amax = {} if calibration is None else _input_amax(model, calibration)
-    settings = {}
+    settings: dict[str, dict[str, object]] = {}
     for names in _layers_by_weight(model).values():
         if format := formats.get(names[0]):
             settings |= {name: {"format": format, "packed": False, "inputs": name in amax} for name in names}
