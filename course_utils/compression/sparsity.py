@@ -47,7 +47,7 @@ def select(
     if not scores:
         raise CourseError("There is nothing to prune.\nUse a model with a convolution or a linear layer.")
     if scope == "local":
-        masks: ByLayer = {}
+        masks: dict[str, Tensor] = {}
         for name, layer_scores in scores.items():
             size = layer_scores.numel()
             masks |= _mask_lowest({name: layer_scores}, min(round(sparsity * size), size - 1), previous)
