@@ -25,7 +25,7 @@ def refuse(event, arguments):
     if event == "os.fork":
         raise OSError("Windows has no fork")
     paths = {"os.rename": arguments[:2], "os.remove": arguments[:1]}.get(event, ())
-    for path in (os.path.realpath(each) for each in paths if not str(each).endswith(".lock")):
+    for path in (os.path.realpath(given) for given in paths if not str(given).endswith(".lock")):
         if path.startswith(str(Path.cwd())) and path in held_files():
             raise PermissionError(errno.EACCES, "The file is being used", path)
 

@@ -69,7 +69,7 @@ def test_every_lab_has_its_notebook():
 @pytest.mark.parametrize("path", LABS, ids=lambda path: path.stem)
 def test_a_lab_defines_its_solutions_functions_in_order_with_a_blank_for_each_task(path):
     lab, cells = load_lab(path.stem), code_cells(path)
-    defined = {each.name: each for c in cells for each in ast.parse(c.source).body if isinstance(each, ast.FunctionDef)}
+    defined = {node.name: node for c in cells for node in ast.parse(c.source).body if isinstance(node, ast.FunctionDef)}
     assert [name for name in defined if name in lab.functions()] == lab.functions()
     assert [re.search(r"def (\w+)", cell.source)[1] for cell in code_cells(path, "exercise")] == lab.blanks()
     for name in lab.functions():
@@ -88,7 +88,7 @@ def test_the_source_that_a_lesson_shows_is_todays(path):
     folders = [Path(package.__file__).parent for package in (course_utils, shrinker)]
     package = "".join(path.read_text(encoding="utf-8") for folder in folders for path in folder.rglob("*.py"))
     shown = [output.get("data", {}).get("text/markdown", "") for cell in code_cells(path) for output in cell.outputs]
-    assert [each for each in shown if each.removeprefix("```python\n").removesuffix("```") not in package] == []
+    assert [source for source in shown if source.removeprefix("```python\n").removesuffix("```") not in package] == []
 
 
 @pytest.fixture

@@ -55,7 +55,7 @@ def test_the_commands_work_with_cp1252_accents_spaces_and_files_that_are_in_use(
 def test_nothing_imports_a_module_that_windows_lacks():
     trees = [ast.parse(path.read_bytes()) for path in (BUNDLED / "start.py", *BUNDLED.glob("course_utils/**/*.py"))]
     nodes = [node for tree in trees for node in ast.walk(tree)]
-    imported = {each.name for node in nodes if isinstance(node, ast.Import) for each in node.names}
+    imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     assert "torch" in imported and not imported & {"fcntl", "resource", "pwd", "grp", "termios", "tty", "pty"}
 

@@ -88,7 +88,7 @@ def test_every_name_in_the_reference_has_a_docstring_of_its_own():
     assert len(named) > 100
     # A dataclass without one gets its signature.
     assert [
-        each for each in filter(callable, named) if (each.__doc__ or "(").startswith(("(", f"{each.__name__}("))
+        thing for thing in filter(callable, named) if (thing.__doc__ or "(").startswith(("(", f"{thing.__name__}("))
     ] == []
 
 
@@ -96,7 +96,7 @@ def test_every_name_in_the_reference_has_a_docstring_of_its_own():
 def test_advice_gives_the_bounds_of_the_project_file(package):
     project = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     declared = map(Requirement, chain(project["dependencies"], *project["optional-dependencies"].values()))
-    assert {Requirement(pip_command(package).split('"')[-2])} == {each for each in declared if each.name == package}
+    assert {Requirement(pip_command(package).split('"')[-2])} == {item for item in declared if item.name == package}
 
 
 def test_doctor_loads_without_the_libraries_that_it_checks():

@@ -42,7 +42,7 @@ def simulated(*arguments):
 @pytest.mark.slow
 def test_each_fault_that_is_planted_in_a_notebook_fails_its_cell(tmp_path):
     cells = [START, *FAULTS, "assert measure.predict(model, data.test).shape == (10, 10)"]
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(each) for each in cells])
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in cells])
     nbformat.write(notebook, tmp_path / "planted.ipynb")
     # Without -rN, pytest repeats each report in its summary wherever the variable CI is set.
     said = simulated("-m", "pytest", "-rN", "--nbval-lax", "--nbval-current-env", tmp_path / "planted.ipynb").stdout

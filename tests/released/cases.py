@@ -58,5 +58,5 @@ def run(home):
 
 def run_undercounted(home):
     network = runpy.run_path(str(STORED / "nets.py"))["upsampling"](3)
-    network.load_state_dict({name: torch.ones_like(each) for name, each in network.state_dict().items()})
+    network.load_state_dict({name: torch.ones_like(tensor) for name, tensor in network.state_dict().items()})
     return compress(network, DATA, normalize="none", flops="90%", divisor=4, profile="smoke", home=home)

@@ -43,7 +43,7 @@ def parameters(function):
         return "" if value is inspect.Parameter.empty else f"={getattr(value, '__name__', None) or repr(value)}"
 
     found = inspect.signature(function).parameters.values()
-    return [f"{kinds.get(each.kind.name, each.kind.name)} {each.name}{default(each.default)}" for each in found]
+    return [f"{kinds.get(item.kind.name, item.kind.name)} {item.name}{default(item.default)}" for item in found]
 
 
 def signatures(thing):
@@ -53,7 +53,7 @@ def signatures(thing):
     is_error = inspect.isclass(thing) and issubclass(thing, Exception)  # its signature is the built-in one
     found = {} if is_error else {"()": parameters(thing)}
     if inspect.isclass(thing):
-        found |= {each.name: None for each in fields(thing)} if is_dataclass(thing) else {}
+        found |= {field.name: None for field in fields(thing)} if is_dataclass(thing) else {}
         for name, member in vars(thing).items():
             if not name.startswith("_") and name not in found:
                 found[name] = parameters(member) if inspect.isfunction(member) else None
@@ -73,6 +73,6 @@ def commands():
         return f"values={action.nargs} default={default!r} required={action.required}"
 
     return {
-        name: {each.option_strings[-1] if each.option_strings else each.dest: described(each) for each in sub._actions}
+        name: {flag.option_strings[-1] if flag.option_strings else flag.dest: described(flag) for flag in sub._actions}
         for name, sub in parser._actions[-1].choices.items()
     }

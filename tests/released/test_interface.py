@@ -50,11 +50,11 @@ def released(name):
 
 def breaks(then, now):
     """Why a call that fitted the parameters `then` might not fit those `now`."""
-    positional = [[each for each in listed if each.startswith("any ")] for listed in (then, now)]
+    positional = [[item for item in listed if item.startswith("any ")] for listed in (then, now)]
     if positional[1][: len(positional[0])] != positional[0]:
         yield f"the positional parameters were {positional[0]}"
-    yield from (f"{each} is gone or changed" for each in then if each not in now)
-    yield from (f"{each} is new and has no default" for each in now if each not in then and "=" not in each)
+    yield from (f"{item} is gone or changed" for item in then if item not in now)
+    yield from (f"{item} is new and has no default" for item in now if item not in then and "=" not in item)
 
 
 def assert_kept(then, now):
@@ -71,7 +71,7 @@ def test_a_released_name_takes_the_calls_that_it_took(name, then):
 def test_a_returned_object_keeps_its_members(name, then):
     """Only members are pinned: users get these objects, and never import their classes."""
     kind = getattr(importlib.import_module(HOMES[name]), name)
-    assert_kept({key: each for key, each in then.items() if key != "()"}, signatures(kind))
+    assert_kept({key: member for key, member in then.items() if key != "()"}, signatures(kind))
 
 
 @pinned("commands")

@@ -62,9 +62,9 @@ def test_a_finished_run_is_found_and_nothing_is_made_again(tmp_path, capsys):
     assert "starting" not in capsys.readouterr().out
 
     again = json.loads((folder / "report.json").read_bytes())
-    for each in (report, again):
-        del each["hardware"], each["versions"]
-        for stage in each["stages"]:
+    for version in (report, again):
+        del version["hardware"], version["versions"]
+        for stage in version["stages"]:
             del stage["latency_ms"], stage["bytes"]  # they follow the machine and the exporter's version
     assert {key: again[key] for key in report} == report
     torch.testing.assert_close(OnnxModel(folder / "model.onnx")(IMAGES), exported, atol=0.02, rtol=0)
@@ -76,8 +76,8 @@ def test_an_interrupted_run_goes_on_from_its_state_file(tmp_path, capsys):
     assert run(tmp_path / "stored").folder == folder and before.items() < stages(folder).items()
     assert "distilled: resuming" in capsys.readouterr().out
     resumed, unbroken = (
-        load_checkpoint(each / "distilled.safetensors", factory=FACTORY)
-        for each in (folder, STORED / "finished" / "runs" / folder.name)
+        load_checkpoint(run / "distilled.safetensors", factory=FACTORY)
+        for run in (folder, STORED / "finished" / "runs" / folder.name)
     )
     assert resumed.record["images_seen"] == unbroken.record["images_seen"]
     assert same_weights(resumed.model, unbroken.model)

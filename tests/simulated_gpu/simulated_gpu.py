@@ -67,7 +67,7 @@ def compute(operator, *arguments, **options):
 
     def lowered(value, may_be_on_cpu=False):
         if isinstance(value, list | tuple):
-            return [lowered(each, may_be_on_cpu) for each in value]
+            return [lowered(item, may_be_on_cpu) for item in value]
         if isinstance(value, torch.Generator):
             raise RuntimeError(f"Expected a '{NAME}' device type for generator but found 'cpu'")
         if not isinstance(value, torch.Tensor):
@@ -88,10 +88,10 @@ def compute(operator, *arguments, **options):
 
     if name.endswith("_") and getattr(arguments[0], "is_cpu", False):
         raise RuntimeError(f"Expected all tensors to be on the same device, but {name} writes to a cpu tensor")
-    if any(isinstance(each, int | float) for each in arguments[:2]):  # a number may stand in a tensor's place
+    if any(isinstance(value, int | float) for value in arguments[:2]):  # a number may stand in a tensor's place
         operator = operator.overloadpacket
     result = operator(
-        *(lowered(each, place == 1 and name in TAKE_CPU_INDICES) for place, each in enumerate(arguments)),
+        *(lowered(value, place == 1 and name in TAKE_CPU_INDICES) for place, value in enumerate(arguments)),
         **{key: lowered(value) for key, value in options.items()},
     )
     for host, tensor in originals.values():

@@ -27,7 +27,7 @@ def test_a_failure_is_recorded(tmp_path):
 
 def test_every_lesson_has_run_in_under_five_minutes_on_two_avx2_cores():
     rows = {row["settings"]["notebook"]: row for row in load_results("notebook_runs_avx2")}
-    assert rows.keys() == {each["notebook"] for each in notebook_runs.RUNS if each["notebook"][0].isdigit()}
+    assert rows.keys() == {run["notebook"] for run in notebook_runs.RUNS if run["notebook"][0].isdigit()}
     assert all(row["seconds"] < 300 and row["hardware"].endswith("2 cores, AVX2") for row in rows.values())
 
 
