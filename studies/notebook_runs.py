@@ -31,7 +31,7 @@ RUNS = [{"notebook": path.stem} for path in notebooks_in(NOTEBOOKS)]
 LAST_CELL = """\
 import glob, json, resource, sys
 sys.path += glob.glob("*.whl")  # the quickstart does not install the course
-from course_utils._system.environment import versions
+from shrinker.core.environment import versions
 peak = sum(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
 print(json.dumps({"peak_bytes": peak * (1 if sys.platform == "darwin" else 1024), "kernel_versions": versions()}))
 """

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(
 START = """
 import torch
 from course_utils import Recipe, measure, train
-from course_utils._system.devices import default_device
+from shrinker.core.devices import default_device
 from course_utils.compression import criteria, sparsity
 from course_utils.data import load_data
 from course_utils.models import ResNet
