@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 
 from shrinker import tuning
 
+SHORTEST_TIME = 1e-9  # the floor for a time that is divided by, since a coarse clock can measure zero
+
 Clock = Callable[[], float]
 """Returns the time in seconds, from any fixed moment."""
 

@@ -12,12 +12,10 @@ from torch import Tensor, nn
 
 from shrinker import tuning
 from shrinker.core.modules import channels_last, evaluating
-from shrinker.core.timing import Clock, time_call
+from shrinker.core.timing import SHORTEST_TIME, Clock, time_call
 from shrinker.search.evaluator import Evaluator
 from shrinker.search.pruning.planning import Resources
 from shrinker.tasks.base import TrainableTask
-
-_SHORTEST_TIME = 1e-9  # it is divided by, and a coarse clock can measure zero
 
 
 def forward_seconds(model: nn.Module, task: TrainableTask[Any], clock: Clock) -> float:
@@ -37,7 +35,7 @@ def forward_seconds(model: nn.Module, task: TrainableTask[Any], clock: Clock) ->
             times.append(seconds / batch_size)
             if seconds > tuning.SPEED_TEST_SECONDS:
                 break
-    return max(_SHORTEST_TIME, min(times))
+    return max(SHORTEST_TIME, min(times))
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,9 @@ from shrinker import tuning
 from shrinker.core.allocator import release_freed_memory
 from shrinker.core.devices import device_of, wait_for_gpu
 from shrinker.core.settings import SearchSettings
+from shrinker.core.timing import SHORTEST_TIME
 from shrinker.passes.distillation import TrainingSet, schedule_for, train_student
 from shrinker.tasks.base import TrainableTask
-
-_SHORTEST_TIME = 1e-9  # it is divided by, and a coarse clock can measure zero
 
 
 class OutOfTime(Exception):
@@ -88,7 +87,7 @@ class Teacher:
         schedule = schedule_for(model, tuning.SPEED_TEST_STEPS * self.batch_size, self.batch_size, was_cut)
         train_student(self.task.student(model, examples), examples, schedule, self.settings.seed, note_time)
         step_seconds = (step_ends[-1] - step_ends[0]) / (len(step_ends) - 1)
-        return max(_SHORTEST_TIME, step_seconds / self.batch_size)
+        return max(SHORTEST_TIME, step_seconds / self.batch_size)
 
     def _add_examples(self, count: int, targets_of: Callable[[Tensor], Tensor]) -> TrainingSet:
         """Draw new examples, and return them with as many of the earlier ones as memory allows."""
@@ -97,7 +96,7 @@ class Teacher:
         numbers = range(self._examples_made, self._examples_made + count)
         examples: TrainingSet = self.task.with_more_examples(self._examples, targets_of, numbers, self.settings.seed)
         self._examples_made += count
-        self._seconds_per_example = max(_SHORTEST_TIME, (self.settings.clock() - started) / count)
+        self._seconds_per_example = max(SHORTEST_TIME, (self.settings.clock() - started) / count)
         self._examples = examples.tail(max(count, tuning.MOST_CACHED_VALUES // examples.values_per_example))
         release_freed_memory()
         return self._examples
