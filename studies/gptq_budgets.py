@@ -89,14 +89,14 @@ def run_block(network: Any, block: Any, hidden: Tensor) -> Tensor:
 def input_hessians(network: Any, block: Any, batches: list[Tensor]) -> dict[str, Tensor]:
     """Return the mean of x xᵀ for each input in a block, under the name of the first layer that reads it."""
     layers = {names[0]: block.get_submodule(names[0]) for names in LLAMA.layers_by_source.values()}
-    hessians = {name: torch.zeros(layer.in_features, layer.in_features) for name, layer in layers.items()}
+    hessians = {name: layer.weight.new_zeros(layer.in_features, layer.in_features) for name, layer in layers.items()}
     windows = sum(len(batch) for batch in batches)
-    with watching(layers, lambda inputs, _: weight_lesson().hessian_of(inputs).cpu()) as seen:
+    with watching(layers, lambda inputs, _: weight_lesson().hessian_of(inputs)) as seen:
         for batch in batches:
             run_block(network, block, batch)
             for name in layers:
                 hessians[name] += len(batch) / windows * seen[name].pop()
-    return hessians
+    return {name: hessian.cpu() for name, hessian in hessians.items()}  # GPTQ's many small steps are faster there
 
 
 @torch.no_grad()
