@@ -32,6 +32,7 @@ def isolated(monkeypatch, tmp_path):
     monkeypatch.delenv("COURSE_PHOTOS", raising=False)
     monkeypatch.delenv("COURSE_TEXTS", raising=False)
     monkeypatch.delenv("COURSE_PREPARED", raising=False)
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(cifar10_cache, "SOURCES", {})
     monkeypatch.setattr(libraries, "SOURCES", {})

@@ -13,6 +13,7 @@ from course_utils.compression.distillation import distill
 from course_utils.data import load_data
 from course_utils.models import ResNet
 from course_utils.storage.export import onnx_bytes
+from shrinker.core.devices import device_of
 from tests.helpers import narrowed, same_weights, with_random_statistics
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tracing_once")]
@@ -98,6 +99,7 @@ def test_a_pair_survives_a_checkpoint_and_an_export(build, first, second, tmp_pa
     save_checkpoint(model, tmp_path / "model", DATA)
     loaded = load_checkpoint(tmp_path / "model", factory=build).model
     assert same_weights(loaded, model) and repr(loaded) == repr(model)
+    loaded.to(device_of(model))  # another device can tip a tie where activations are rounded
     torch.testing.assert_close(measure.predict(loaded, DATA.test), logits, atol=1e-4, rtol=1e-4)
 
     if {first, second} & {"fp4", "packed"}:

@@ -49,7 +49,9 @@ def test_a_packed_language_model_opens():
 
 
 @pytest.mark.parametrize("name", TRAININGS)
-def test_an_interrupted_training_ends_where_it_would_have(name, tmp_path):
+def test_an_interrupted_training_ends_where_it_would_have(name, tmp_path, monkeypatch):
+    if torch.cuda.is_available():  # it draws other random numbers than the CPU on which the training began
+        monkeypatch.setenv("COURSE_DEVICE", "cpu")
     state = shutil.copy(STORED / "states" / f"{name}.state", tmp_path)
     torch.testing.assert_close(losses(TRAININGS[name](state)), EXPECTED[f"losses of {name}"], rtol=1e-3, atol=0)
 

@@ -17,7 +17,7 @@ from tests.helpers import modelopt_quantized, with_random_statistics
 
 
 def scales(network):
-    return [layer.log_scale.exp().item() for layer in network.modules() if isinstance(layer, Quantizer)]
+    return [layer.log_scale.cpu().exp().item() for layer in network.modules() if isinstance(layer, Quantizer)]
 
 
 def stored(path, operator, position):
