@@ -121,7 +121,8 @@ def test_an_epoch_shows_every_image_once_to_a_custom_loss(shapes, small_resnet):
         return F.cross_entropy(model(images), labels)
 
     result = train(small_resnet, shapes, replace(RECIPE, epochs=1.5, shift=0, flip=False), loss=loss)
-    assert torch.equal(torch.cat(seen[:4]).unique(dim=0), (shapes.train.images / 255).unique(dim=0))
+    first_epoch = (255 * torch.cat(seen[:4])).round().byte()
+    assert torch.equal(first_epoch.unique(dim=0), shapes.train.images.unique(dim=0))
     assert not torch.equal(seen[0], seen[4])
     assert result.images_seen == 164
 

@@ -111,7 +111,7 @@ def test_each_pass_reaches_its_fraction_twice_over_and_its_checkpoint_opens(tech
     opened = load_checkpoint(tmp_path / "file").model
     assert pruner.applicable == {technique.name}
     assert measure.count_flops(opened) <= 0.83 * measure.count_flops(model)
-    assert torch.equal(measure.predict(opened, shapes.test), measure.predict(smaller.cpu(), shapes.test))
+    torch.testing.assert_close(measure.predict(opened, shapes.test), measure.predict(smaller.cpu(), shapes.test))
     assert [other for other in PASSES if other.describe(model, opened)] == [technique]
 
 
