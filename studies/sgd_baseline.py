@@ -14,6 +14,7 @@ retrained.
 
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -32,11 +33,13 @@ WEIGHT_SPARSITY = 0.8
 RUNS = [{"optimizer": "muon"}, {"optimizer": "sgd"}]
 
 
-def trained_with_sgd(data: ImageData) -> ResNet:
-    """Train the network, or go on with an interrupted training, and save it as a checkpoint."""
+def sgd_checkpoint(data: ImageData) -> Path:
+    """Return the path of the SGD network's checkpoint. If there is none, train it, or go on with its training."""
+    path = work_folder() / f"{data.name}-baseline_sgd.safetensors"
+    if path.exists():
+        return path
     seed = PROFILES["full"].seed
     result = train(ResNet(seed=seed), data, RECIPE, seed=seed, resume_file=resume_file(data.name, "baseline_sgd"))
-    assert isinstance(result.model, ResNet)
     record = {
         "script": "studies/sgd_baseline.py",
         "seed": seed,
@@ -47,8 +50,8 @@ def trained_with_sgd(data: ImageData) -> ResNet:
         "flops": measure.count_flops(result.model),
         **provenance(),
     }
-    save_checkpoint(result.model, work_folder() / "baseline_sgd.safetensors", data, recipe=RECIPE, record=record)
-    return result.model
+    save_checkpoint(result.model, path, data, recipe=RECIPE, record=record)
+    return path
 
 
 def importance_ratio(conv2_weight: Tensor) -> float:
@@ -95,11 +98,13 @@ def criteria_accuracies(model: ResNet, data: ImageData) -> Row:
 def run(source: str, settings: Row) -> Row:
     data = study_data(source)
     is_sgd = settings["optimizer"] == "sgd"
-    model = trained_with_sgd(load_data(source)) if is_sgd else load_checkpoint("baseline", data.name).model
+    checkpoint = load_checkpoint(sgd_checkpoint(load_data(source)) if is_sgd else "baseline", data.name)
+    model = checkpoint.model
     assert isinstance(model, ResNet)
     torch.manual_seed(0)
     weights = {name: layer.weight for name, layer in measure.weighted_layers(model).items() if "layer" in name}
     return {
+        "trained_on": checkpoint.record["hardware"],
         "test_accuracy": measure.accuracy(model, data.test),
         "validation_accuracy": measure.accuracy(model, data.validation),
         "importance_ratio": {name: importance_ratio(block.conv2.weight) for name, block in model.blocks().items()},
