@@ -160,7 +160,14 @@ def _trace(
             )
     except torch.onnx.OnnxExporterError as error:
         raise_if_out_of_resources(error)
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        details = str(error.__cause__ or error).strip()
+        if "tracing inferred a static shape" in details:
+            raise CourseError(
+                "The model cannot be exported for inputs of several sizes: one of its steps fixes a size. A Python "
+                "loop over an axis does that, and so does a GRU or an LSTM in an older PyTorch.\n"
+                "Pad all inputs to one size, rewrite that step, or upgrade PyTorch."
+            ) from error
+        cause = details.partition("\n")[0]
         raise CourseError(f"The model cannot be exported: {cause}\nRewrite that step with standard layers.") from error
     assert program is not None
     remove_empty_masks(program.model)

@@ -15,7 +15,7 @@ from shrinker.core.errors import cause_of
 
 PACKAGES = ("tensorrt", "tensorrt_rtx")  # the first that is installed is used
 _OLDEST_TENSORRT = 10  # earlier ones have no int64, and choose the precisions themselves
-_GENERATIONS_WITHOUT_RTX = (7, 9)  # the major compute capabilities of Turing (T4) and Hopper (H100)
+_GENERATIONS_WITHOUT_RTX = (7, 9, 10, 11)  # major compute capabilities, such as those of the T4, the H100 and the B200
 
 Shapes = Mapping[str, Sequence[int]]
 """The shape of each input of one batch, by name."""
@@ -39,7 +39,7 @@ def why_untimed() -> str | None:
     if package == "tensorrt" and int(version.partition(".")[0]) < _OLDEST_TENSORRT:
         return f"TensorRT {version} is installed, and these files need version {_OLDEST_TENSORRT} or later."
     if package == "tensorrt_rtx" and torch.cuda.get_device_capability()[0] in _GENERATIONS_WITHOUT_RTX:
-        return "The package tensorrt-rtx builds no int8 engine for this GPU, which needs the package tensorrt."
+        return "The package tensorrt-rtx cannot run an int8 engine on this GPU, which needs the package tensorrt."
     return None
 
 

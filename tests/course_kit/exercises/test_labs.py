@@ -54,6 +54,8 @@ def test_the_solution_passes_alone_on_any_seed_and_the_stub_does_not(lab, task):
 
 @every_task
 def test_each_usual_mistake_gets_its_own_advice(lab, task):
+    if task.name == "fake_quantize" and torch.func.grad(lambda x: x.clamp(0, 1))(torch.tensor(1.0)):
+        pytest.skip("in this PyTorch, clamp passes a gradient at its bounds, which makes two of the mistakes the same")
     said = [evaluate_task(lab, task, lab.solved(**{task.name: edit})).message for edit in task.mistakes.values()]
     assert said == [f"{task.name}: not yet. {advice}" for advice in task.mistakes]
 

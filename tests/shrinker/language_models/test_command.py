@@ -60,6 +60,7 @@ def test_a_size_is_met_by_a_mix_and_the_report_tells_the_truth(given, tmp_path, 
 
 
 def test_other_targets_reuse_the_rounding(given, tmp_path, monkeypatch):
+    replace_drops(monkeypatch, VALIDATION, lambda divergence: divergence)
     fastest = shrink(*given, out=tmp_path)
     assert fastest.met and types(tmp_path / "model.gguf") == {"IQ4_NL"}
     monkeypatch.setattr(calibrating, "round_block", None)

@@ -60,7 +60,17 @@ def test_a_waveform_may_have_any_length_and_squeeze_keeps_the_batch_axis():
         assert_close(outputs_of(file, waveform=waveform), {"output": on(model, waveform).view(-1)})
 
 
+def test_a_loop_over_a_free_axis_is_refused_with_the_way_out():
+    class Stepwise(Tagger):
+        def forward(self, tokens):
+            return self.head(sum(self.words(tokens[:, step]) for step in range(tokens.shape[1])))
+
+    with pytest.raises(CourseError, match=r"(?s)fixes a size.*Pad all inputs to one size"):
+        exported(Stepwise(), padded_tokens(3))
+
+
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="older exporters may fix a recurrent layer's length")
 def test_a_recurrent_network_takes_any_length_also_when_exported_again(monkeypatch):
     monkeypatch.setenv("COURSE_DEVICE", "cpu")  # the simulated GPU has no recurrent cells
     model = Recurrent(nn.GRU)

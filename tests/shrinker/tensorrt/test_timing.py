@@ -1,4 +1,4 @@
-"""Timing engines, against imitations of TensorRT's run time and of CUDA. Nothing here has run on a GPU."""
+"""Timing engines, against imitations of TensorRT's run time and of CUDA. No real engine is run."""
 
 import math
 import sys
@@ -125,9 +125,10 @@ def test_a_gpu_is_not_enough_for_timing(versions, reason, monkeypatch):
     assert reason in engines.why_untimed() if reason else engines.why_untimed() is None
 
 
-def test_a_t4_needs_the_package_tensorrt(monkeypatch):
+@pytest.mark.parametrize("capability", [(7, 5), (9, 0), (10, 0)], ids=["T4", "H100", "B200"])
+def test_a_gpu_without_rtx_support_needs_the_package_tensorrt(monkeypatch, capability):
     install(monkeypatch, tensorrt_rtx="1.7.1")
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
     assert "needs the package tensorrt." in engines.why_untimed()
 
 
