@@ -13,7 +13,7 @@ all three         the last three together
 The tuned damping is a multiple of each channel's own diagonal entry. A seed draws the calibration windows, from
 WikiText-2's validation file and from the first 80% of Python's reference. Windows have 256 tokens, where the paper has
 2,048. Each run is scored on 32 windows of three texts: WikiText-2's word-level test file, the end of Python's
-reference, and the source code of `argparse`, which is like no calibration text.
+reference, and the source code of `argparse`, which no run calibrates on.
 """
 
 import argparse

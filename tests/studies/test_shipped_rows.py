@@ -18,7 +18,9 @@ STUDIES = [
     "low_rank",
     "pruning_controls",
     "pruning_regimes",
+    "sgd_baseline",
     "tensorrt_files",
+    "ticket_budgets",
     "when_to_prune",
 ]
 
@@ -31,7 +33,9 @@ def test_a_study_ships_one_row_for_each_run_that_it_lists(name):
     assert len(shipped) == len(listed)
 
 
-@pytest.mark.parametrize(("name", "common"), [("deployed_models", {}), ("nvfp4_peers", text.COMMON)])
+@pytest.mark.parametrize(
+    ("name", "common"), [("deployed_models", {}), ("gptq_budgets", text.COMMON), ("nvfp4_peers", text.COMMON)]
+)
 def test_a_benchmark_ships_one_row_for_each_run_that_it_lists(name, common):
     listed = [common | settings for settings in importlib.import_module(f"studies.{name}").RUNS]
     shipped = [row["settings"] for row in load_results(name)]

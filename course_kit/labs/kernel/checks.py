@@ -211,7 +211,7 @@ TRITON_TASK = Task(
     cases=_triton_cases,
     hint=(
         "With number = tile * GROUPS + group, the bytes are at (number * 16 + pairs[:, None]) * TILE + rows[None, :], "
-        "and the scales at number * TILE + rows. Add up the products with tl.sum(products, axis=0)."
+        "and the scales at number * TILE + rows. Keep totals of shape (16, TILE), and sum axis 0 at the end."
     ),
     mistakes={},
     guard=interpreted,

@@ -144,12 +144,12 @@ def triton_matvec(packed: Any, scales: Any, x: Any, y: Any, GROUPS: "tl.constexp
     tile = tl.program_id(0)
     rows = tl.arange(0, TILE)
     pairs = tl.arange(0, 16)
-    total = tl.zeros((TILE,), tl.float32)
-    for group in range(GROUPS):
+    totals = tl.zeros((16, TILE), tl.float32)
+    for group in tl.range(GROUPS, loop_unroll_factor=8):
         number = tile * GROUPS + group
         byte = tl.load(packed + (number * 16 + pairs[:, None]) * TILE + rows[None, :]).to(tl.int32)
         even = tl.load(x + group * 32 + 2 * pairs)
         odd = tl.load(x + group * 32 + 2 * pairs + 1)
         products = ((byte & 15) - 8) * even[:, None] + ((byte >> 4) - 8) * odd[:, None]
-        total += tl.sum(products, axis=0) * tl.load(scales + number * TILE + rows)
-    tl.store(y + tile * TILE + rows, total)
+        totals += products * tl.load(scales + number * TILE + rows)[None, :]
+    tl.store(y + tile * TILE + rows, tl.sum(totals, axis=0))

@@ -182,5 +182,5 @@ def test_the_triton_solution_compiles_for_colabs_gpu(tmp_path, monkeypatch):
     source = inspect.getsource(LAB.solution.triton_matvec).replace(": Any", "")
     function = typed_into({"tl": triton.language, "__name__": "cell"}, source, tmp_path)["triton_matvec"]
     types = {"packed": "*u8", "scales": "*fp32", "x": "*fp32", "y": "*fp32", "GROUPS": "constexpr", "TILE": "constexpr"}
-    program = ASTSource(triton.jit(function), types, {"GROUPS": 256, "TILE": 32})
+    program = ASTSource(triton.jit(function), types, {"GROUPS": 256, "TILE": 8})
     assert triton.compile(program, target=GPUTarget("cuda", 75, 32)).asm["cubin"]
