@@ -15,12 +15,11 @@ from functools import partial
 from pathlib import Path
 
 from shrinker.core import user_path
-from shrinker.search.mixed_precision.generated_text import calibration_windows
 from shrinker.tasks.language.inputs import open_job
 from studies.common import Row, fill_in, list_parser, matching, plain_errors, remembered, work_folder
 from studies.llama_programs import CHUNK_TOKENS, THREADS, LlamaPrograms
 from studies.shrinking.commands import run_program
-from studies.text import evenly_spaced, scored_texts
+from studies.text import evenly_spaced, scored_texts, windows_of_shrink
 
 MODEL = "hf:HuggingFaceTB/SmolLM2-1.7B"
 SIZES = {"Q3_K_S": "776.8MB", "Q4_K_M": "1055.6MB"}
@@ -38,12 +37,10 @@ def run_shrink(data: Path, settings: Row, out: Path, kept: Path) -> Row:
     flags |= {"minutes": settings["minutes"], "seed": settings["seed"], "threads": THREADS}
     facts = run_program(["course_utils", "shrink"], flags, _OVERRUN * 60 * settings["minutes"])
     report = json.loads((out / "report.json").read_bytes())
-    calibration = json.loads((out / "search.json").read_bytes())["calibration"]
     shutil.copyfile(out / "model.gguf", kept)
     return facts | {
         "seconds": report["seconds"],
         "steps": report["chosen"]["steps"],
-        "windows": max([calibration["windows"], *(refit["windows"] for refit in calibration["refits"])]),
         "folder_bytes": sum(path.stat().st_size for path in out.rglob("*") if path.is_file()),
     }
 
@@ -58,7 +55,7 @@ def measure(wikitext: Path, programs: LlamaPrograms, settings: Row) -> Row:
     job = open_job(MODEL, data, settings["seed"])
     tokenizer = job.vocabulary.tokenizer
     original = out / "original.gguf"
-    windows = calibration_windows(job, out / "candidates")[: facts["windows"]]
+    windows = windows_of_shrink(job, out)
     matrix = programs.importance_matrix(original, tokenizer, windows)
     files = {"shrink": ours} | {peer: programs.quantized(original, matrix, peer) for peer in PEERS[settings["size"]]}
 
@@ -72,7 +69,7 @@ def measure(wikitext: Path, programs: LlamaPrograms, settings: Row) -> Row:
     results["original"] = {"bytes": original.stat().st_size}
     for name, speeds in programs.speeds(files | {"original": original}, tokens=16, turns=7).items():
         results[name] |= speeds
-    return facts | {"files": results}
+    return facts | {"windows": len(windows), "files": results}
 
 
 if __name__ == "__main__":

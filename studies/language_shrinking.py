@@ -13,7 +13,6 @@ That build for x86 uses no AVX, so arithmetic limits it. The files are also time
 that the course installs (`wheel_tokens_per_second`).
 """
 
-import json
 import shutil
 from pathlib import Path
 
@@ -25,7 +24,7 @@ from shrinker.core.allocator import keep_freed_memory
 from shrinker.tasks.language.inputs import open_job
 from studies.common import Row, append_result, plain_errors, provenance, study_parser, work_folder
 from studies.llama_programs import THREADS, LlamaPrograms
-from studies.text import COMMON
+from studies.text import COMMON, windows_of_shrink
 
 CHUNKS = 16
 VALIDATION_CHUNKS = 6
@@ -58,12 +57,12 @@ def study(wikitext: Path, programs: Path, out: Path) -> None:
         files[arm] = Path(shutil.copyfile(folder / "model.gguf", bench.folder / f"ours{len(files)}.gguf"))
         more[arm] = {"seconds": report["seconds"], "steps": report["chosen"]["steps"]}
 
-    text = open_job(name, data, seed=0).text
-    windows = text.calibration.tokens[: json.loads((folder / "search.json").read_bytes())["calibration"]["windows"]]
+    job = open_job(name, data, seed=0)
+    windows = windows_of_shrink(job, folder)
     matrix = bench.importance_matrix(original, tokenizer, windows)
     peers = {peer: bench.quantized(original, matrix, peer) for peer in PEERS}
     peers = {peer: path for peer, path in peers.items() if path.stat().st_size <= 1.02 * third}
-    validation = bench.text_file(tokenizer, text.validation.tokens)
+    validation = bench.text_file(tokenizer, job.text.validation.tokens)
     tried = {peer: bench.score(path, original, validation, VALIDATION_CHUNKS) for peer, path in peers.items()}
     ranked = sorted(tried, key=lambda peer: tried[peer]["divergence"])
     reported = (ranked[0], next(peer for peer in ranked if " " not in peer))

@@ -1,17 +1,20 @@
 """What the language-model studies share: their command line, their texts, and how they score a model."""
 
 import importlib
+import json
 import math
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from course_utils import Recipe, language
 from course_utils.language.model import SMOLLM2
 from shrinker.loading.language.model import LanguageModel
 from shrinker.loading.language.text import TextData, TextSplit
+from shrinker.search.mixed_precision.generated_text import calibration_windows
+from shrinker.tasks.language.inputs import LanguageJob
 from studies.common import Row, fill_in, list_parser, matching, plain_errors, workers
 
 COMMON = {"dataset": "wikitext-2", "model": SMOLLM2}
@@ -73,3 +76,10 @@ def scores(model: nn.Module, folder: Path) -> Row:
         "second_perplexity": language.perplexity(model, second),
         "second_tokens": second.tokens.numel(),
     }
+
+
+def windows_of_shrink(job: LanguageJob, out: Path) -> Tensor:
+    """Return all the windows that `shrink` has calibrated on in the folder `out`, so that a peer can get the same."""
+    calibration = json.loads((out / "search.json").read_bytes())["calibration"]
+    count = max([calibration["windows"], *(refit["windows"] for refit in calibration["refits"])])
+    return calibration_windows(job, out / "candidates")[:count]
