@@ -8,7 +8,8 @@ labels_longer  a second control, with as many more steps as the teacher's FLOPs 
 logits         half labels, half the teacher's logits at a temperature of 4
 features       as `logits`, and the outputs of the three stages are matched too (subnet only)
 
-`subnet` trains for half an epoch and `plain` for one, with plain SGD. No arm's rate was tuned. Lesson 06 has the table.
+`subnet` trains for half an epoch and `plain` for one, with plain SGD. No rate was tuned. Lesson 06 uses the
+rows of `subnet`, and takes those of `plain` from `distillation_budgets`.
 """
 
 from course_utils import Recipe, load_checkpoint, measure, train

@@ -12,6 +12,7 @@ from tests.helpers import GIVEN_DATA
 
 STUDIES = [
     "distillation",
+    "distillation_budgets",
     "four_bit_recovery",
     "geometric_criteria",
     "half_flops",
