@@ -11,6 +11,7 @@ from course_utils import CourseError, Recipe, measure, train, training
 from course_utils.models import VisionTransformer
 from course_utils.muon import Muon, orthogonalize
 from course_utils.schedulers import warmup_cosine
+from shrinker.core.devices import device_of
 from tests.helpers import same_weights
 
 RECIPE = Recipe(epochs=3, learning_rate=0.05, batch_size=32)  # four steps an epoch on 100 images
@@ -121,8 +122,8 @@ def test_an_epoch_shows_every_image_once_to_a_custom_loss(shapes, small_resnet):
         return F.cross_entropy(model(images), labels)
 
     result = train(small_resnet, shapes, replace(RECIPE, epochs=1.5, shift=0, flip=False), loss=loss)
-    first_epoch = (255 * torch.cat(seen[:4])).round().byte()
-    assert torch.equal(first_epoch.unique(dim=0), shapes.train.images.unique(dim=0))
+    expected = (shapes.train.images.to(device_of(result.model)) / 255).cpu()  # a GPU rounds the division differently
+    assert torch.equal(torch.cat(seen[:4]).unique(dim=0), expected.unique(dim=0))
     assert not torch.equal(seen[0], seen[4])
     assert result.images_seen == 164
 

@@ -6,6 +6,7 @@ from torch import nn
 
 from course_utils import load_checkpoint, measure, save_checkpoint
 from course_utils.models import ResNet
+from shrinker.core.devices import device_of
 from shrinker.layers.calls import Call, calls_of
 from shrinker.layers.own import OwnNetwork
 from shrinker.loading.images.class_balance import representative_sample
@@ -108,10 +109,10 @@ def test_each_pass_reaches_its_fraction_twice_over_and_its_checkpoint_opens(tech
     pruner = pruner_of(technique)
     smaller = prune(pruner, pruned_once, shapes, kept=0.9)
     save_checkpoint(smaller, tmp_path / "file", shapes)
-    opened = load_checkpoint(tmp_path / "file").model
+    opened = load_checkpoint(tmp_path / "file").model.to(device_of(smaller))
     assert pruner.applicable == {technique.name}
     assert measure.count_flops(opened) <= 0.83 * measure.count_flops(model)
-    torch.testing.assert_close(measure.predict(opened, shapes.test), measure.predict(smaller.cpu(), shapes.test))
+    assert torch.equal(measure.predict(opened, shapes.test), measure.predict(smaller, shapes.test))
     assert [other for other in PASSES if other.describe(model, opened)] == [technique]
 
 
