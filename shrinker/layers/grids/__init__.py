@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shrinker.layers.grids.base import CHUNK_ROWS, Grid
 from shrinker.layers.grids.compressed import COMPRESSED_GRIDS
-from shrinker.layers.grids.ggml import FLOAT16_SCALES, dequantize
+from shrinker.layers.grids.ggml import FLOAT16_SCALES, dequantize, round_inputs
 from shrinker.layers.grids.k_types import K_TYPES
 
 GGUF_GRIDS: dict[str, Grid] = {grid.name: grid for grid in (*FLOAT16_SCALES, *K_TYPES)}
@@ -34,7 +34,12 @@ class EncodedTensor:
         return dequantize(self.data[rows], self.format)  # of a file that another program has written
 
     def linear(self, inputs: Tensor) -> Tensor:
-        """Return the output of a linear layer with this weight, decoding a few rows at a time."""
+        """Return the output of a linear layer with this weight, decoding a few rows at a time.
+
+        A quantized format of llama.cpp rounds the inputs too, as it does there.
+        """
+        if self.format not in FLOAT_FORMATS and self.format not in COMPRESSED_GRIDS:
+            inputs = round_inputs(inputs, self.format)
         outputs = []
         for start in range(0, len(self.data), CHUNK_ROWS):
             outputs.append(inputs @ self.decode(slice(start, start + CHUNK_ROWS)).to(inputs.device).T)

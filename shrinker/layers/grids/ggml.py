@@ -20,11 +20,25 @@ from shrinker.layers.grids.base import (
 GROUP_SIZE = 32
 NONLINEAR_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 NONLINEAR_CLIP_RATIOS = evenly_spaced(0.82, 1.12, 8) + evenly_spaced(-0.74, -0.98, 8)
+_LARGEST_INT8 = 127
+_SMALLEST_RANGE = 1e-30
+_TIE_BREAK = 2**-16  # of a step
 
 
 def dequantize(data: Tensor, format: str) -> Tensor:
     """Return the float32 values of rows in any format that the gguf package knows."""
     return torch.from_numpy(gguf.dequantize(data.numpy(), gguf.GGMLQuantizationType[format]))
+
+
+def round_inputs(inputs: Tensor, format: str) -> Tensor:
+    """Return a layer's input as llama.cpp multiplies it with a quantized weight on a CPU.
+
+    It is rounded to int8, with one scale for each 32 values, or for each 256 if the weight has super-blocks.
+    """
+    group_size, _ = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
+    groups = inputs.unflatten(-1, (-1, group_size))
+    scales = groups.abs().amax(dim=-1, keepdim=True).clamp(min=_SMALLEST_RANGE) / _LARGEST_INT8
+    return (groups / scales).round_().mul_(scales).flatten(-2)
 
 
 @dataclass(frozen=True)
@@ -65,6 +79,10 @@ class Float16Scales(GgmlGrid):
 
     def plain_candidates(self, groups: Tensor, units: Tensor) -> tuple[Tensor, Tensor]:
         return self._scales(groups, (1,))
+
+    def nearest(self, values: Tensor) -> Tensor:
+        # Weights in bfloat16 often lie exactly between two levels. For Q4_0 and Q5_0, llama.cpp takes the upper one.
+        return super().nearest(values + _TIE_BREAK)
 
     def _scales(self, groups: Tensor, clip_ratios: tuple[float, ...]) -> tuple[Tensor, Tensor]:
         ratios = groups.new_tensor(clip_ratios)[:, None]

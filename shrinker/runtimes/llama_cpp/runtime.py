@@ -21,6 +21,9 @@ LONGEST_WINDOW = 256
 """The most tokens that a file is scored on at a time."""
 _K_FORMATS = (*(grid.name for grid in K_TYPES), "Q8_0")
 _NARROW_FORMATS = ("IQ4_NL", "Q5_0", "Q8_0")  # for rows that are no whole number of super-blocks
+# With a K type, 256 of a layer's inputs share one int8 scale. The head's input has outliers, so that can cost more than
+# rounding its weights does. These two have the sizes of Q4_K and Q5_K, and a scale for each 32 inputs.
+_HEAD_FORMATS = tuple({"Q4_K": "IQ4_NL", "Q5_K": "Q5_0"}.get(format, format) for format in _K_FORMATS)
 
 
 class ScoringSession(GgufModel):
@@ -50,7 +53,9 @@ class LlamaCppRuntime:
         self._head_readers: dict[Path, Callable[[], EncodedTensor]] = {}
 
     def formats_of(self, name: str) -> Sequence[str]:
-        return _NARROW_FORMATS if self._model.shapes[name][1] % SUPER_BLOCK else _K_FORMATS
+        if self._model.shapes[name][1] % SUPER_BLOCK:
+            return _NARROW_FORMATS
+        return _HEAD_FORMATS if name == self._model.head else _K_FORMATS
 
     def fused_matrices(self) -> Sequence[Sequence[str]]:
         return ()

@@ -83,6 +83,7 @@ def _transformers_logits(job: LanguageJob, tokens: Tensor) -> Tensor:
 
     def discard(block: nn.Module, *_: object) -> None:
         block.to("meta")
+        release_freed_memory()  # the whole original is mapped, so this is when a search needs the most memory
 
     for block in (*network.model.layers, network.model.norm):
         block.register_forward_pre_hook(widen)

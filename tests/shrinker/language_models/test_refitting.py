@@ -82,6 +82,17 @@ def test_rows_of_256_reach_three_bits_in_llama_cpp(given, tmp_path, monkeypatch)
         assert (file(tokens) - expected).norm() < 0.05 * expected.norm()
 
 
+def test_a_head_whose_input_has_an_outlier_gets_a_format_with_small_groups(given, tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "MOST_CALIBRATION_WINDOWS", 16)
+    network = tiny_llamas.model(**WIDE).network
+    network.model.norm.weight.data[0] = 300
+    network.model.embed_tokens.weight.data[:, 0] = 0  # so the outlier does nothing but coarsen its neighbours
+    network.save_pretrained(tmp_path / "model")
+    tiny_llamas.tokenizer().save_pretrained(tmp_path / "model")
+    report = shrink(tmp_path / "model", given[1], size="270kB", max_drop=100, out=tmp_path / "out").report
+    assert report["chosen"]["formats"]["model.embed_tokens.weight"] in ("IQ4_NL", "Q5_0")
+
+
 def test_save_gguf_writes_a_k_type_or_names_the_row_that_is_too_short(tmp_path):
     path = language.save_gguf(tiny_llamas.model(**WIDE), tiny_llamas.tokenizer(), tmp_path / "a.gguf", "q4_k")
     assert gguf.GGUFReader(path).fields["general.file_type"].contents() == gguf.LlamaFileType.MOSTLY_Q4_K_S

@@ -57,6 +57,14 @@ def test_plain_rounding_errs_as_the_gguf_package_does(format):
     assert 0.99 < (round_to_nearest(weight, format).decode() - weight).norm() / (theirs - weight).norm() < 1.01
 
 
+@pytest.mark.parametrize("format", ["Q4_0", "Q5_0"])
+def test_a_weight_between_two_levels_gets_the_one_that_llama_cpp_takes(format):
+    weight = torch.cat([torch.tensor([-16.0]), torch.arange(-15, 16) / 2])[None]
+    kind = gguf.GGMLQuantizationType[format]
+    theirs = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
+    assert torch.equal(round_to_nearest(weight, format).decode(), theirs)
+
+
 @pytest.mark.parametrize("format", [format for format in GGUF_GRIDS if format != "Q8_0"])
 def test_gptq_halves_the_error_on_unseen_inputs(format):
     weight = torch.randn(40, 256)

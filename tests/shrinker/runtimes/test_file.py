@@ -126,3 +126,18 @@ def test_a_server_that_is_closed_at_once_does_not_hang(tmp_path):
             Server(sys.argv[1], threads=1, context=512, embeddings=False).close()
     """
     assert subprocess.run([sys.executable, "-c", program, path], timeout=300).returncode == 0
+
+
+@pytest.mark.parametrize("format", ["Q6_K", "Q8_0"])
+def test_the_logits_are_llama_cpps_own_although_it_rounds_the_input_of_the_head(format, tmp_path):
+    model = tiny_llamas.model(hidden_size=256, intermediate_size=256, num_hidden_layers=1, initializer_range=0.05)
+    model.network.model.norm.weight.data[0] = 100  # an outlier, which makes the other inputs round coarsely
+    path = save_gguf(model, tiny_llamas.tokenizer(), tmp_path / "model.gguf", "F16", embedding=format)
+    tokens = torch.arange(10, 18)
+    with GgufModel(path) as file:
+        reply = file._ask("completion", prompt=tokens.tolist(), n_predict=1, n_probs=20, temperature=0)
+        ours = file(tokens[None])[0, -1].log_softmax(dim=0)
+        unrounded = (file._head.decode() @ file.hidden(tokens)[-1]).log_softmax(dim=0)
+    theirs = {entry["id"]: entry["logprob"] for entry in reply["completion_probabilities"][0]["top_logprobs"]}
+    expected = torch.tensor(list(theirs.values()))
+    assert (ours[list(theirs)] - expected).norm() < 0.1 * (unrounded[list(theirs)] - expected).norm()
