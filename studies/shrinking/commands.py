@@ -4,9 +4,12 @@ import os
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 from course_utils import CourseError
 from studies.common import Row
+
+_RESET_PEAK = "5"  # see proc(5)
 
 
 def run_command(command: str, flags: Row, seconds: float, result: str = "model.onnx") -> tuple[bytes | None, Row]:
@@ -18,8 +21,10 @@ def run_command(command: str, flags: Row, seconds: float, result: str = "model.o
 def run_program(program: list[str], flags: Row, seconds: float) -> Row:
     """Run a module of Python with these flags. Return whether it finished in time, and its peak memory.
 
-    Linux counts this process's own peak so far towards the command's, so that number can only be too high.
+    Linux counts this process's own peak towards the command's, so that peak is first reset to the present use.
     """
+    if sys.platform == "linux":
+        Path("/proc/self/clear_refs").write_text(_RESET_PEAK, encoding="ascii")
     options = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
     process = subprocess.Popen([sys.executable, "-m", *program, *options])
     timer = threading.Timer(seconds, process.kill)

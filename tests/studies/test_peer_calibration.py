@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from course_utils import shrink
+from course_utils import CourseError, shrink
 from shrinker.search.mixed_precision import strategy
 from shrinker.tasks.language.inputs import open_job
 from studies.text import windows_of_shrink
@@ -27,3 +27,11 @@ def test_a_peer_gets_the_windows_of_the_refit_with_the_generated_ones(tmp_path, 
     windows = windows_of_shrink(job, tmp_path / "out")
     assert torch.equal(windows, used[0])
     assert not torch.equal(windows, job.text.calibration.tokens[: len(windows)])
+
+
+def test_a_search_that_never_calibrated_has_no_windows_for_a_peer(tmp_path):
+    model, text = tiny_llamas.folder(tmp_path / "model"), tmp_path / "text.txt"
+    text.write_text(tiny_llamas.prose()[:14_000], encoding="utf-8")
+    shrink(model, text, size="10MB", seed=0, out=tmp_path / "out")
+    with pytest.raises(CourseError, match="ended before it calibrated"):
+        windows_of_shrink(open_job(str(model), text, seed=0), tmp_path / "out")

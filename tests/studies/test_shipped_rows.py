@@ -36,7 +36,8 @@ def test_a_study_ships_one_row_for_each_run_that_it_lists(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "common"), [("deployed_models", {}), ("gptq_budgets", text.COMMON), ("nvfp4_peers", text.COMMON)]
+    ("name", "common"),
+    [("deployed_models", {}), ("gguf_peers", {}), ("gptq_budgets", text.COMMON), ("nvfp4_peers", text.COMMON)],
 )
 def test_a_benchmark_ships_one_row_for_each_run_that_it_lists(name, common):
     listed = [common | settings for settings in importlib.import_module(f"studies.{name}").RUNS]
