@@ -58,6 +58,10 @@ class Grid(ABC):
     def nearest(self, values: Tensor) -> Tensor:
         """Return the level that is nearest to each value."""
 
+    def plain_nearest(self, values: Tensor) -> Tensor:
+        """Return the levels for rounding without calibration, where a value can lie exactly between two."""
+        return self.nearest(values)
+
     @abstractmethod
     def pack(self, rounded: Rounded) -> Tensor:
         """Return the bytes of each row. All tensors are on the CPU."""

@@ -80,9 +80,9 @@ class Float16Scales(GgmlGrid):
     def plain_candidates(self, groups: Tensor, units: Tensor) -> tuple[Tensor, Tensor]:
         return self._scales(groups, (1,))
 
-    def nearest(self, values: Tensor) -> Tensor:
+    def plain_nearest(self, values: Tensor) -> Tensor:
         # Weights in bfloat16 often lie exactly between two levels. For Q4_0 and Q5_0, llama.cpp takes the upper one.
-        return super().nearest(values + _TIE_BREAK)
+        return self.nearest(values + _TIE_BREAK)
 
     def _scales(self, groups: Tensor, clip_ratios: tuple[float, ...]) -> tuple[Tensor, Tensor]:
         ratios = groups.new_tensor(clip_ratios)[:, None]

@@ -39,7 +39,7 @@ def _encode(
 def _round_plainly(rows: Tensor, units: Tensor, grid: Grid) -> Rounded:
     groups = rows.reshape(-1, grid.group_size).T.contiguous()
     scales, offsets = _least_plain_error(groups, *grid.plain_candidates(groups, units.flatten(0, 1).T), grid)
-    levels = grid.nearest((groups + offsets) / scales)
+    levels = grid.plain_nearest((groups + offsets) / scales)
     return Rounded(levels.T.reshape(rows.shape), scales.view(len(rows), -1), offsets.view(len(rows), -1), units)
 
 

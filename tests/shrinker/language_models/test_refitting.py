@@ -14,8 +14,6 @@ from tests import tiny_llamas
 from tests.fakes import FakeClock
 from tests.shrinker.language_models.searching import MINUTES, shrink_on_clock
 
-WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "initializer_range": 0.05}
-
 
 def test_a_refit_is_nearer_to_the_original_than_the_same_mix_before(given, tmp_path):
     report = shrink_on_clock(*given, "75kB", tmp_path, FakeClock(), max_drop=100).report
@@ -71,7 +69,7 @@ def test_a_third_of_the_first_calibration_windows_is_generated(given, tmp_path):
 
 def test_rows_of_256_reach_three_bits_in_llama_cpp(given, tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "MOST_CALIBRATION_WINDOWS", 16)
-    model = tiny_llamas.folder(tmp_path / "model", **WIDE)
+    model = tiny_llamas.folder(tmp_path / "model", **tiny_llamas.WIDE)
     done = shrink(model, given[1], size="195kB", max_drop=100, out=tmp_path / "out")
     matrices = [tensor for tensor in gguf.GGUFReader(done.folder / "model.gguf").tensors if len(tensor.shape) == 2]
     assert done.met and {"Q2_K", "Q3_K"} <= {tensor.tensor_type.name for tensor in matrices}
@@ -84,7 +82,7 @@ def test_rows_of_256_reach_three_bits_in_llama_cpp(given, tmp_path, monkeypatch)
 
 def test_a_head_whose_input_has_an_outlier_gets_a_format_with_small_groups(given, tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "MOST_CALIBRATION_WINDOWS", 16)
-    network = tiny_llamas.model(**WIDE).network
+    network = tiny_llamas.model(**tiny_llamas.WIDE).network
     network.model.norm.weight.data[0] = 300
     network.model.embed_tokens.weight.data[:, 0] = 0  # so the outlier does nothing but coarsen its neighbours
     network.save_pretrained(tmp_path / "model")
@@ -94,7 +92,9 @@ def test_a_head_whose_input_has_an_outlier_gets_a_format_with_small_groups(given
 
 
 def test_save_gguf_writes_a_k_type_or_names_the_row_that_is_too_short(tmp_path):
-    path = language.save_gguf(tiny_llamas.model(**WIDE), tiny_llamas.tokenizer(), tmp_path / "a.gguf", "q4_k")
+    path = language.save_gguf(
+        tiny_llamas.model(**tiny_llamas.WIDE), tiny_llamas.tokenizer(), tmp_path / "a.gguf", "q4_k"
+    )
     assert gguf.GGUFReader(path).fields["general.file_type"].contents() == gguf.LlamaFileType.MOSTLY_Q4_K_S
     with pytest.raises(CourseError, match=r"Q4_K needs rows in multiples of 256, and those of .* have 64"):
         language.save_gguf(tiny_llamas.model(), tiny_llamas.tokenizer(), tmp_path / "b.gguf", "Q4_K")

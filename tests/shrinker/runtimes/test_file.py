@@ -130,7 +130,7 @@ def test_a_server_that_is_closed_at_once_does_not_hang(tmp_path):
 
 @pytest.mark.parametrize("format", ["Q6_K", "Q8_0"])
 def test_the_logits_are_llama_cpps_own_although_it_rounds_the_input_of_the_head(format, tmp_path):
-    model = tiny_llamas.model(hidden_size=256, intermediate_size=256, num_hidden_layers=1, initializer_range=0.05)
+    model = tiny_llamas.model(**tiny_llamas.WIDE)
     model.network.model.norm.weight.data[0] = 100  # an outlier, which makes the other inputs round coarsely
     path = save_gguf(model, tiny_llamas.tokenizer(), tmp_path / "model.gguf", "F16", embedding=format)
     tokens = torch.arange(10, 18)
