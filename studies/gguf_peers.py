@@ -24,9 +24,13 @@ from studies.text import evenly_spaced, scored_texts, windows_of_shrink
 
 MODEL = "hf:HuggingFaceTB/SmolLM2-1.7B"
 SIZES = {"Q3_K_S": "776.8MB", "Q4_K_M": "1055.6MB"}
-PEERS = {"Q3_K_S": ["Q3_K_S", "IQ3_S"], "Q4_K_M": ["Q4_K_M"]}
+# The embedding is also the head. Its default type rounds the head's input in groups of 256, and Q5_0 in groups of 32.
+PEERS = {
+    "Q3_K_S": ["Q3_K_S", "IQ3_S", "--token-embedding-type q5_0 IQ3_S"],
+    "Q4_K_M": ["Q4_K_M", "--token-embedding-type q5_0 Q4_K_M"],
+}
 CHUNKS = {"validation": 3, "wikitext-2": 10, "Python's reference": 10}
-RUNS = [{"size": "Q3_K_S", "minutes": 60, "seed": 0}, {"size": "Q4_K_M", "minutes": 30, "seed": 0}]
+RUNS = [{"size": "Q3_K_S", "minutes": 120, "seed": 0}, {"size": "Q4_K_M", "minutes": 30, "seed": 0}]
 
 _ANY_DROP = 100  # percent
 _OVERRUN = 1.2

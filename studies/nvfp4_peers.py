@@ -3,7 +3,7 @@
 Every method writes a compressed-tensors checkpoint with all linear layers of the blocks in NVFP4, weights and
 activations, and the embedding in bfloat16. So all have the same size, and `shrink` keeps no layer in more bits.
 All calibrate on the same 64 windows of 256 tokens from WikiText-2's validation file. With `generated`, the model writes
-a third of them itself, as in `shrink`. transformers loads and scores each checkpoint, and vLLM is not run. Settings
+half of them itself, as in `shrink`. transformers loads and scores each checkpoint, and vLLM is not run. Settings
 are chosen on the validation text. There is one calibration sample, so a standard error is over windows only.
 
 llm-compressor pins its own versions of other packages, so install it in a second environment, and run its rows from

@@ -57,12 +57,12 @@ def test_blocks_that_a_refit_has_no_time_for_keep_their_first_rounding(given, tm
     assert refit["kl_divergence"] < 1.1 * before["kl_divergence"]
 
 
-def test_a_third_of_the_first_calibration_windows_is_generated(given, tmp_path):
+def test_half_of_the_first_calibration_windows_are_generated(given, tmp_path):
     shrink(*given, size="80kB", out=tmp_path)
     job = open_job(str(given[0]), given[1], seed=0)
     windows = calibration_windows(job, tmp_path / "candidates")
     is_given = (windows[:, None] == job.text.calibration.tokens).all(dim=2).any(dim=1)
-    assert is_given[:9].tolist() == [True, False, True] * 3
+    assert is_given[:10].tolist() == [True, False] * 5
     assert is_given.sum() == len(job.text.calibration) == (~is_given).sum()
     assert len(windows[~is_given].unique()) > 300  # of the 512 tokens
 
