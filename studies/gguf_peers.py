@@ -30,7 +30,7 @@ PEERS = {
     "Q4_K_M": ["Q4_K_M", "--token-embedding-type q5_0 Q4_K_M"],
 }
 CHUNKS = {"validation": 3, "wikitext-2": 10, "Python's reference": 10}
-RUNS = [{"size": "Q3_K_S", "minutes": 120, "seed": 0}, {"size": "Q4_K_M", "minutes": 30, "seed": 0}]
+RUNS = [{"size": "Q3_K_S", "minutes": 60, "seed": 0}, {"size": "Q4_K_M", "minutes": 30, "seed": 0}]
 
 _ANY_DROP = 100  # percent
 _OVERRUN = 1.2
