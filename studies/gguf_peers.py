@@ -1,7 +1,7 @@
 """`shrink` on SmolLM2-1.7B beside `llama-quantize`, at the sizes of its Q3_K_S and its Q4_K_M.
 
 The model's widths are multiples of 256, so both tools can use every format. `shrink` gets WikiText-2's valid.txt, the
-size, and no limit on the loss. The second size reuses the first pass of the first, as a user's second call would.
+size, and no limit on the loss. The later runs reuse the first run's first pass, as a user's later calls would.
 The peers' importance matrix comes from the very windows of `shrink`'s refit, with the text that the model generated.
 
 `llama-perplexity` scores the second half of chunks of 512 tokens, against the 16-bit file. The chunks are evenly
@@ -31,7 +31,11 @@ PEERS = {
     "Q4_K_M": ["Q4_K_M", "--token-embedding-type q5_0 Q4_K_M"],
 }
 CHUNKS = {"validation": 3, "wikitext-2": 10, "Python's reference": 10}
-RUNS = [{"size": "Q3_K_S", "minutes": 60, "seed": 0}, {"size": "Q4_K_M", "minutes": 30, "seed": 0}]
+RUNS: list[Row] = [
+    {"size": "Q3_K_S", "minutes": 100, "seed": 0},
+    {"size": "Q4_K_M", "minutes": 10, "seed": 0},
+    {"size": "Q4_K_M", "minutes": 15, "seed": 0, "speedup": 2.0},
+]
 
 Measure = Callable[[Path, LlamaPrograms, Row], Row]
 
