@@ -61,9 +61,11 @@ def test_without_a_target_the_smallest_formats_win_with_their_best_rounding(form
     ]
     assert len(rivals) > 1 and chosen["kl_divergence"] == min(rivals)
     test = language.load_text(tiny_llamas.tokenizer(), given[1]).test
+    assert {weight.dtype for weight in done.model.parameters() if weight.is_floating_point()} == {torch.bfloat16}
+    # The report's scores are computed in float32. In 16 bits, other activations would cross FP8's thresholds.
     with torch.no_grad():
-        perplexity = test.losses([done.model(test.tokens).float()]).mean().exp().item()
-    assert perplexity == pytest.approx(chosen["test_perplexity"], rel=0.01)
+        perplexity = test.losses([done.model.float()(test.tokens)]).mean().exp().item()
+    assert perplexity == pytest.approx(chosen["test_perplexity"], rel=0.002)
 
 
 @pytest.mark.slow
