@@ -19,7 +19,7 @@ from shrinker.core.environment import installed_version
 from shrinker.folders.file_names import GGUF_ORIGINAL
 from shrinker.tasks.language.inputs import open_job
 from studies.common import Row, remembered
-from studies.gguf_peers import MODEL, run_gguf_list, score_files, shrink_folder
+from studies.gguf_peers import MODEL, file_name, run_gguf_list, score_files, shrink_folder
 from studies.llama_programs import LlamaPrograms
 from studies.peers import import_peer
 from studies.text import windows_of_shrink
@@ -60,7 +60,7 @@ def measure(wikitext: Path, programs: LlamaPrograms, settings: Row) -> Row:
     out = shrink_folder(programs, settings["seed"])
     job = open_job(MODEL, wikitext / "valid.txt", settings["seed"])
     windows = windows_of_shrink(job, out)
-    path = programs.folder / ("-".join(["auto-round", *map(str, settings.values())]) + ".gguf")
+    path = programs.folder / f"auto-round-{file_name(settings)}"
     quantize = partial(run_auto_round, job.files[0].parent, windows, settings, path)
     facts = remembered(path.with_suffix(".json"), quantize)
     files = score_files({"auto-round": path}, job, out / GGUF_ORIGINAL, wikitext, programs)

@@ -79,11 +79,16 @@ def shrink_folder(programs: LlamaPrograms, seed: int) -> Path:
     return programs.folder / f"shrink-{seed}"
 
 
+def file_name(settings: Row) -> str:
+    """Return the name of the GGUF file that the run with these settings keeps."""
+    return "-".join(map(str, settings.values())) + ".gguf"
+
+
 def measure(wikitext: Path, programs: LlamaPrograms, settings: Row) -> Row:
     """Return the facts of `shrink`'s run, and each file's size, scores and speed."""
     data = wikitext / "valid.txt"
     out = shrink_folder(programs, settings["seed"])
-    ours = programs.folder / ("-".join(map(str, settings.values())) + ".gguf")
+    ours = programs.folder / file_name(settings)
     facts = remembered(ours.with_suffix(".json"), partial(run_shrink, data, settings, out, ours))
 
     job = open_job(MODEL, data, settings["seed"])
