@@ -28,6 +28,7 @@ RUNS = [
     {"size": "Q3_K_S", "steps": 0, "seed": 0},
     {"size": "Q4_K_M", "steps": 0, "seed": 0},
     {"size": "Q3_K_S", "steps": 100, "seed": 0},
+    {"size": "Q3_K_S", "steps": 160, "seed": 0},  # about the time that `shrink` took
 ]
 BATCH_WINDOWS = 4
 
