@@ -2,7 +2,7 @@
 
 It gets the calibration windows that `shrink` had, and its files are scored in the same way. For GGUF it recommends
 0 steps of tuning, which is a search for scales with an importance matrix, except at three bits. Its default there is
-200 steps on 16,384 tokens for each block, which would take days on two cores. So it gets fewer and smaller steps.
+200 steps on 16,384 tokens for each block, which would take a day on two cores. So it gets fewer and smaller steps.
 
 Install auto-round and sentencepiece in a second environment beside the course, and run this from there.
 """
