@@ -37,7 +37,13 @@ def test_a_study_ships_one_row_for_each_run_that_it_lists(name):
 
 @pytest.mark.parametrize(
     ("name", "common"),
-    [("deployed_models", {}), ("gguf_peers", {}), ("gptq_budgets", text.COMMON), ("nvfp4_peers", text.COMMON)],
+    [
+        ("deployed_models", {}),
+        ("gguf_auto_round", {}),
+        ("gguf_peers", {}),
+        ("gptq_budgets", text.COMMON),
+        ("nvfp4_peers", text.COMMON),
+    ],
 )
 def test_a_benchmark_ships_one_row_for_each_run_that_it_lists(name, common):
     listed = [common | settings for settings in importlib.import_module(f"studies.{name}").RUNS]
